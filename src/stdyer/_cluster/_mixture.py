@@ -1,0 +1,117 @@
+"""Gaussian mixtures with one shared covariance (mclust's EEE), and ways to start them.
+
+scikit-learn's mixture can neither start from labels nor temper its weights, and a fit needs dozens of them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from stdyer._utils import Array
+
+
+@dataclass(frozen=True)
+class TiedGaussians:
+    """Components with a shared covariance, whose log-posterior is therefore linear in a point."""
+
+    shares: Array
+    means: Array
+    covariance: Array
+
+    def classifier(self, prior_power: float = 1) -> tuple[Array, Array]:
+        """The weights (components by features) and biases of the log-posterior."""
+        weights = np.linalg.solve(self.covariance, self.means.T).T
+        biases = prior_power * np.log(self.shares) - 0.5 * (weights * self.means).sum(axis=1)
+        return weights.astype(np.float32), biases.astype(np.float32)
+
+
+def tied_gaussians(
+    points: Array, memberships: Array, shrinkage: float = 1e-3, scatter: Array | None = None
+) -> TiedGaussians:
+    """Fit components to soft `memberships`. `scatter` is `points.T @ points`, where that is already known."""
+    if scatter is None:
+        scatter = points.T.astype(np.float64) @ points
+    sizes = memberships.sum(axis=0).astype(np.float64) + 1e-3
+    means = memberships.T @ points / sizes[:, None]
+    covariance = (scatter - (means.T * sizes) @ means) / len(points)
+    ridge = shrinkage * np.trace(covariance) + 1e-5 * np.trace(scatter) / len(points)
+    return TiedGaussians(sizes / len(points), means, covariance + (ridge / len(scatter) + 1e-12) * np.eye(len(scatter)))
+
+
+def fit_mixture(
+    points: Array, labels: Array, n_components: int, *, shrinkage: float = 1e-3, prior_power: float = 1, n_steps: int = 20
+) -> Array:
+    """The memberships after expectation-maximisation from `labels`."""
+    points = points - points.mean(axis=0)
+    scatter = points.T.astype(np.float64) @ points
+    # Components by units, because numpy reduces over long rows several times faster than over short ones.
+    columns = np.ascontiguousarray(points.T)
+    memberships = np.ascontiguousarray(one_hot(labels, n_components).T)
+    for _ in range(n_steps):
+        weights, biases = tied_gaussians(points, memberships.T, shrinkage, scatter).classifier(prior_power)
+        memberships = weights @ columns
+        memberships += biases[:, None]
+        memberships -= memberships.max(axis=0)
+        np.exp(np.maximum(memberships, -30, out=memberships), out=memberships)  # Denormal numbers are slow.
+        memberships /= memberships.sum(axis=0)
+    return memberships.T
+
+
+def one_hot(labels: Array, n_labels: int) -> Array:
+    """Labels as memberships."""
+    return np.eye(n_labels, dtype=np.float32).take(labels, axis=0)
+
+
+def squared_distances(points: Array, targets: Array) -> Array:
+    """Points by targets."""
+    squares = points @ (-2 * targets.T)
+    squares += np.einsum("ij,ij->i", points, points)[:, None]
+    squares += np.einsum("ij,ij->i", targets, targets)
+    return np.maximum(squares, 0, out=squares)
+
+
+def kmeans(points: Array, n_clusters: int, rng: np.random.Generator, n_steps: int = 5) -> Array:
+    """Labels after greedy k-means++ seeding and a few of Lloyd's steps."""
+    n_points = len(points)
+    columns = np.vstack([points.T, np.ones(n_points, points.dtype), np.einsum("ij,ij->i", points, points)])
+
+    def distances_to(centres: Array) -> Array:
+        norms = np.einsum("ij,ij->i", centres, centres)
+        return np.column_stack([-2 * centres, norms, np.ones_like(norms)]) @ columns
+
+    seeds = [rng.integers(n_points)]
+    nearest = distances_to(points[seeds])[0].clip(0)
+    for _ in range(n_clusters - 1):
+        mass = np.cumsum(nearest, dtype=np.float64)
+        trials = np.searchsorted(mass, rng.random(4) * mass[-1])
+        outcomes = np.minimum(nearest, distances_to(points[trials]))
+        best = outcomes.sum(axis=1).argmin()
+        seeds.append(trials[best])
+        nearest = outcomes[best].clip(0)
+
+    centres = points[seeds]
+    for _ in range(n_steps):
+        labels = (columns[:-1].T @ np.vstack([-2 * centres.T, (centres**2).sum(axis=1)])).argmin(axis=1)
+        members = sp.csc_array((np.ones(n_points, points.dtype), labels, np.arange(n_points + 1)), (n_clusters, n_points))
+        sizes = np.bincount(labels, minlength=n_clusters)[:, None]
+        centres = np.where(sizes > 0, members @ points / sizes.clip(1), centres).astype(points.dtype)
+    return labels
+
+
+def merge_clusters(points: Array, labels: Array, n_clusters: int) -> Array:
+    """Join clusters by Ward's rule until `n_clusters` are left. scipy's linkage cannot weigh them by size."""
+    labels = np.unique(labels, return_inverse=True)[1]
+    sizes = np.bincount(labels).astype(np.float64)
+    means = one_hot(labels, len(sizes)).T @ points / sizes[:, None]
+    owner = np.arange(len(sizes))
+    while len(sizes) > n_clusters:
+        costs = squared_distances(means, means) * sizes * sizes[:, None] / (sizes + sizes[:, None])
+        np.fill_diagonal(costs, np.inf)
+        kept, joined = sorted(np.unravel_index(costs.argmin(), costs.shape))
+        means[kept] = np.average(means[[kept, joined]], axis=0, weights=sizes[[kept, joined]])
+        sizes[kept] += sizes[joined]
+        means, sizes = np.delete(means, joined, axis=0), np.delete(sizes, joined)
+        owner[owner == joined] = kept
+        owner[owner > joined] -= 1
+    return owner[labels]

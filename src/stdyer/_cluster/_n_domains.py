@@ -1,0 +1,1 @@
+def choose_n_domains(n, profiles, rng): return n, None

@@ -1,0 +1,52 @@
+"""Colours under which touching domains are easy to tell apart."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+import colorcet
+import numpy as np
+from matplotlib.colors import to_rgb
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
+from skimage.color import rgb2lab
+
+from stdyer._input import Layout
+from stdyer._utils import Array, subsample
+
+_FEW = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#17becf", "#e377c2", "#8c564b", "#e3c728", "#20315f"]
+# A distance in CIELAB at which two small dots clearly differ.
+_DISTINCT = 45
+
+
+def domain_colors(layout: Layout, labels: Array, n_domains: int) -> list[str]:
+    """One colour for each domain. Negative `labels` are missing."""
+    palette = _FEW if n_domains <= len(_FEW) else colorcet.b_glasbey_category10[: n_domains + n_domains // 2]
+    lab = rgb2lab(np.array([to_rgb(color) for color in palette]))
+    distances = cdist(lab, lab).clip(max=_DISTINCT)
+    touching = _touching(layout, labels, n_domains)
+    chosen = np.full(n_domains, -1)
+    uses = np.zeros(len(palette))
+    for domain in np.argsort(-touching.sum(axis=1), kind="stable"):
+        beside = chosen[touching[domain] & (chosen >= 0)]
+        contrast = distances[:, beside].min(axis=1, initial=_DISTINCT)
+        chosen[domain] = np.where(uses == uses.min(), contrast, -1).argmax()
+        uses[chosen[domain]] += 1
+    return [palette[index] for index in chosen]
+
+
+def further_colors(used: list[str]) -> Iterator[str]:
+    """Colours that are not among those `used`."""
+    return cycle(color for color in colorcet.b_glasbey_category10[len(_FEW) :] if color not in used)
+
+
+def _touching(layout: Layout, labels: Array, n_domains: int) -> Array:
+    touching = np.zeros((n_domains, n_domains), bool)
+    sections = layout.rows()
+    for rows in sections:
+        rows = subsample(rows[labels[rows] >= 0], max(1000, 30_000 // len(sections)), np.random.default_rng(0))
+        if len(rows) > 1:
+            points = layout.coords[rows]
+            near = KDTree(points).query(points, min(6, len(rows)))[1]
+            touching[labels[rows, None], labels[rows[near]]] = True
+    np.fill_diagonal(touching, False)
+    return touching | touching.T

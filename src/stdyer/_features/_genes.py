@@ -1,0 +1,167 @@
+"""Choosing genes, and bringing them to one scale without leaving sparse storage."""
+
+import re
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from stdyer._input import Matrix
+from stdyer._utils import Array
+
+from ._values import ValueKind, smallest_per_row
+
+_CONTROL = re.compile(
+    r"ERCC[-_.]\d{5}|blank([-_. ]|\d|$)|NegControl|NegPrb|Negative\d|SystemControl|FalseCode|antisense_"
+    r"|(Unassigned|Deprecated)Codeword|Intergenic_Region",
+    re.IGNORECASE,
+)
+_MIN_DETECTIONS = 3
+_MAX_Z_SCORE = 10
+_MIN_OVERLAP = 0.5
+
+
+@dataclass(frozen=True)
+class GeneSpace:
+    """The genes of a model and their scaling.
+
+    Attributes
+    ----------
+    names, repeats
+        Each gene's name, and how many earlier columns had that name.
+    kind
+        What the fitted matrix held.
+    depth
+        The total to which each unit is normalised.
+    share
+        Each gene's share of that total.
+    mean, std
+        Of the normalised values.
+    """
+
+    names: Array
+    repeats: Array
+    kind: str
+    log: bool
+    depth: float
+    share: Array
+    mean: Array
+    std: Array
+
+    def reader(self, matrix: Matrix, kind: ValueKind) -> "GeneReader":
+        """Find these genes in `matrix`, by name."""
+        if kind.name != self.kind and not (kind.is_expression and self.kind in ("counts", "normalized", "logged")):
+            raise ValueError(
+                f"The model was fitted on values of the kind {self.kind!r}, but {matrix.origin} is {kind.name!r}. "
+                "Prepare both in the same way."
+            )
+        if matrix.genes is None and matrix.shape[1] != len(self.names):
+            raise ValueError(f"The model needs {len(self.names)} columns, but {matrix.origin} has {matrix.shape[1]}.")
+        available = pd.MultiIndex.from_arrays(_identities(matrix))
+        columns = available.get_indexer(pd.MultiIndex.from_arrays([self.names, self.repeats]))
+        if (columns < 0).any():
+            missing = self.names[columns < 0]
+            message = f"The data lacks {len(missing)} of the model's {len(columns)} genes, such as {missing[:5].tolist()}."
+            if len(missing) > (1 - _MIN_OVERLAP) * len(columns):
+                raise ValueError(
+                    f"{message} At least {_MIN_OVERLAP:.0%} are needed: check that both use the same kind of gene "
+                    "name, or fit the model on the shared genes."
+                )
+            warnings.warn(f"{message} The others are used.", UserWarning, stacklevel=2)
+        return GeneReader(self, kind, columns)
+
+
+@dataclass(frozen=True)
+class GeneReader:
+    """Turns rows of one matrix into a model's genes. `columns` is -1 for a gene that the matrix lacks."""
+
+    genes: GeneSpace
+    kind: ValueKind
+    columns: Array
+
+    @property
+    def centre(self) -> Array:
+        """What to subtract from the result of a call to get z-scores."""
+        return np.where(self.columns >= 0, self.genes.mean / self.genes.std, 0).astype(np.float32)
+
+    def __call__(self, chunk: sp.csr_array) -> sp.csr_array:
+        """Normalised values over their standard deviation. They are not centred, so zeros stay zeros."""
+        present = np.flatnonzero(self.columns >= 0).astype(np.int32)
+        values = chunk[:, self.columns[present]]
+        if len(present) < len(self.columns):
+            values = sp.csr_array(
+                (values.data, present[values.indices], values.indptr), (chunk.shape[0], len(self.columns))
+            )
+        values.eliminate_zeros()
+        if self.kind.is_expression:
+            depth = self.genes.depth * self.genes.share[present].sum()
+            values = _normalise(values, self.kind, depth, self.genes.log)
+        if self.kind.name != "representation":
+            values.data /= self.genes.std.take(values.indices)
+            np.minimum(values.data, (self.centre + _MAX_Z_SCORE).take(values.indices), out=values.data)
+        return values
+
+
+def fit_genes(
+    matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int, *, log: bool = True, depth: float | None = None
+) -> GeneSpace:
+    """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
+    names, repeats = _identities(matrix)
+    rows = rows[np.diff(rows.indptr) > 0] if kind.is_expression else rows
+    columns = np.arange(matrix.shape[1])
+    if matrix.genes is not None:
+        mean, std = _moments(rows)
+        usable = (np.bincount(rows.indices, minlength=len(names)) >= _MIN_DETECTIONS) & (std > 1e-5 * np.abs(mean))
+        columns = np.flatnonzero(usable & [_CONTROL.match(name) is None for name in names])
+        if len(columns) < 2:
+            raise ValueError(f"{matrix.origin} has {len(columns)} genes that vary, and at least 2 are needed.")
+        values = rows[:, columns]
+        ranked = _normalise(values, kind, _depth(values, kind), log=True) if kind.is_expression else values
+        # Ties are broken by the values themselves, so that the order of the columns never matters.
+        fingerprint = np.random.default_rng(0).random(ranked.shape[0]) @ ranked
+        columns = columns[np.lexsort((fingerprint, -_moments(ranked)[1].astype(np.float32)))[:n_genes]]
+
+    values = rows[:, columns]
+    share = np.ones(len(columns))
+    if kind.is_expression:
+        values = values[np.diff(values.indptr) > 0]
+        depth = depth or _depth(values, kind)
+        share = _moments(_normalise(values, kind, depth, log=False))[0]
+        values = _normalise(values, kind, depth, log)
+    mean, std = _moments(values)
+    if not std.any():
+        raise ValueError(f"All units have the same values in {matrix.origin}, so there are no domains to find.")
+    std = np.ones_like(std) if kind.name == "representation" else np.where(std > 0, std, 1)
+    mean, std = mean.astype(np.float32), std.astype(np.float32)
+    return GeneSpace(names[columns], repeats[columns], kind.name, log, depth or 1.0, share / share.sum(), mean, std)
+
+
+def _identities(matrix: Matrix) -> tuple[Array, Array]:
+    names = np.arange(matrix.shape[1]).astype(str) if matrix.genes is None else matrix.genes
+    return names, pd.Series(names).groupby(names).cumcount().to_numpy(copy=True)
+
+
+def _totals(rows: sp.csr_array, values: Array) -> Array:
+    return np.add.reduceat(values, rows.indptr[:-1][np.diff(rows.indptr) > 0], dtype=np.float64)
+
+
+def _depth(rows: sp.csr_array, kind: ValueKind) -> float:
+    """The median count of a unit. For normalised values, it is recovered from what one count became."""
+    values = kind.unlog(rows.data)
+    totals = _totals(rows, values)
+    return float(np.median(totals / smallest_per_row(rows, values) if kind.quantised else totals))
+
+
+def _normalise(rows: sp.csr_array, kind: ValueKind, depth: float, log: bool) -> sp.csr_array:
+    values = kind.unlog(rows.data)
+    sizes = np.diff(rows.indptr)
+    values = values * np.repeat((depth / _totals(rows, values)).astype(np.float32), sizes[sizes > 0])
+    return sp.csr_array((np.log1p(values, out=values) if log else values, rows.indices, rows.indptr), rows.shape)
+
+
+def _moments(rows: sp.csr_array) -> tuple[Array, Array]:
+    values = rows.data.astype(np.float64)
+    mean, square = (np.bincount(rows.indices, w, rows.shape[1]) / rows.shape[0] for w in (values, values**2))
+    return mean, np.sqrt((square - mean**2).clip(0))

@@ -1,0 +1,69 @@
+"""Averaging over neighbourhoods, and choosing their size and shape."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from stdyer._utils import Array
+
+_SIZES = np.array([4, 6, 8, 12, 18, 27, 36])
+_TOLERATED_BLUR = 0.07
+_ELONGATION = 0.7
+
+
+def with_self(units: Array, neighbors: Array) -> Array:
+    """Windows: each unit in the first column, followed by its neighbours."""
+    return np.column_stack([units.astype(neighbors.dtype), neighbors])
+
+
+def averaging_matrix(windows: Array, n_units: int) -> sp.csr_array:
+    """The sparse matrix whose rows average over the windows."""
+    filled = windows >= 0
+    sizes = filled.sum(axis=1)
+    weights = np.repeat(1 / sizes.clip(1).astype(np.float32), sizes)
+    ends = np.concatenate([[0], np.cumsum(sizes)])
+    return sp.csr_array((weights, windows[filled], ends), shape=(len(windows), n_units))
+
+
+def window_mean(values: Array, windows: Array) -> Array:
+    """The mean of `values` in each window, and zeros for an empty one."""
+    return averaging_matrix(windows, len(values)) @ values
+
+
+def choose_n_neighbors(values: Array, units: Array, neighbors: Array) -> int:
+    """The largest neighbourhood that predicts a unit nearly as well as the best one does.
+
+    A larger neighbourhood removes more noise, until it starts to blur the structures.
+    """
+    sizes = np.unique(_SIZES.clip(max=neighbors.shape[1]))
+    errors = np.array([((values[units] - window_mean(values, neighbors[:, :size])) ** 2).mean() for size in sizes])
+    return int(sizes[errors <= (1 + _TOLERATED_BLUR) * errors.min()].max())
+
+
+def steer(coords: Array, units: Array, candidates: Array, contrast: Array) -> Array:
+    """Reorder each unit's `candidates` so that the first ones lie along its layer, and not across it.
+
+    `contrast` holds the squared difference in smoothed expression between the unit and each candidate. A quadratic
+    form of the offsets is fitted to it, and serves as the local metric. `units` must be ascending.
+    """
+    filled = candidates >= 0
+    offsets = (coords[candidates] - coords[units, None]) * filled[..., None]
+    offsets = (offsets / (np.abs(offsets).mean() + 1e-300)).astype(np.float32)
+    n_axes = coords.shape[1]
+    first, second = np.triu_indices(n_axes)
+    terms = offsets[..., first] * offsets[..., second] * np.where(first == second, 1, 2).astype(np.float32)
+    normal = (terms.mT @ terms).astype(np.float64)
+    normal += (1e-5 * np.trace(normal, axis1=1, axis2=2)[:, None, None] + 1e-9) * np.eye(len(first))
+    form = np.linalg.solve(normal, terms.mT @ contrast[..., None])[..., 0]
+
+    # One unit's estimate is noisy, so it is averaged with those of the candidates that have one.
+    position = np.full(len(coords) + 1, -1, np.int32)
+    position[units] = np.arange(len(units))
+    form = window_mean(form, position[with_self(units, candidates)])
+
+    metric = np.zeros((len(units), n_axes, n_axes))
+    metric[:, first, second] = metric[:, second, first] = form
+    change, axes = np.linalg.eigh(metric)
+    change = change.clip(1e-20)
+    stretch = (change / change.sum(axis=1, keepdims=True) + 0.03) ** _ELONGATION
+    lengths = ((offsets @ axes.astype(np.float32)) ** 2 @ stretch[..., None].astype(np.float32))[..., 0]
+    return np.take_along_axis(candidates, np.argsort(np.where(filled, lengths, np.inf), axis=1), axis=1)

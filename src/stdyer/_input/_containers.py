@@ -1,0 +1,101 @@
+"""Finding tables and columns in AnnData and SpatialData objects."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from spatialdata import SpatialData, get_centroids
+from spatialdata.transformations import get_transformation
+
+from stdyer._utils import Array
+
+Data: TypeAlias = AnnData | SpatialData
+
+
+def lookup(mapping: Mapping[str, Any], key: str, argument: str, place: str) -> Any:
+    """`mapping[key]`, or an error that lists what is there."""
+    if key not in mapping:
+        found = [name for name in mapping.keys() if name is not None]  # noqa: SIM118 (a lazy `obs` has no iterator)
+        raise KeyError(f"`{argument}={key!r}` is not in {place}, which holds {found}. Name one of those, or add it.")
+    return mapping[key]
+
+
+def _table_name(sdata: SpatialData, table_key: str | None) -> str:
+    if table_key is not None:
+        lookup(sdata.tables, table_key, "table_key", "the tables")
+        return table_key
+    if len(sdata.tables) != 1:
+        raise ValueError(f"The SpatialData holds the tables {list(sdata.tables)}. Choose one with `table_key`.")
+    return next(iter(sdata.tables))
+
+
+def get_table(data: Data, table_key: str | None) -> AnnData:
+    """The AnnData that holds the expression and takes the results."""
+    if isinstance(data, SpatialData):
+        return data.tables[_table_name(data, table_key)]
+    if not isinstance(data, AnnData):
+        raise TypeError(f"Expected an AnnData or a SpatialData, but got {type(data).__name__}.")
+    if table_key is not None:
+        raise ValueError(f"`table_key={table_key!r}` picks a table of a SpatialData, but this is an AnnData.")
+    return data
+
+
+def copy_data(data: Data, table_key: str | None) -> Data:
+    """A copy whose table can be changed. A SpatialData's other elements are shared."""
+    table = get_table(data, table_key)
+    table = table.to_memory(copy=True) if table.isbacked else table.copy()
+    if not isinstance(data, SpatialData):
+        return table
+    elements = {name: element for _, name, element in data.gen_elements()}
+    return SpatialData.init_from_elements(elements | {_table_name(data, table_key): table}, attrs=dict(data.attrs))
+
+
+def get_column(adata: AnnData, key: str, argument: str) -> pd.Series:
+    """A column of `obs`, in memory."""
+    column = lookup(adata.obs, key, argument, "`obs`")
+    return column if isinstance(column, pd.Series) else adata.obs[[key]].to_memory()[key]
+
+
+def get_labels(adata: AnnData, key: str, argument: str = "key") -> pd.Categorical:
+    """A column of `obs` as a categorical without unused categories."""
+    labels = pd.Categorical(get_column(adata, key, argument))
+    used = np.bincount(labels.codes[labels.codes >= 0], minlength=len(labels.categories)) > 0
+    return labels if used.all() else labels.remove_categories(labels.categories[~used])
+
+
+def region_key(table: AnnData) -> str | None:
+    """The column that names each row's element, if the table annotates any."""
+    return table.uns.get("spatialdata_attrs", {}).get("region_key")
+
+
+def coordinate_system(sdata: SpatialData, region: str) -> str:
+    """The system in which an element's positions are read: "global" if it has that, else its first."""
+    if region not in sdata:
+        raise KeyError(f"The table annotates the element {region!r}, which the SpatialData does not hold.")
+    systems = list(get_transformation(sdata[region], get_all=True))
+    return "global" if "global" in systems else systems[0]
+
+
+def element_coordinates(sdata: SpatialData, table: AnnData) -> Array:
+    """The centroid of each row's instance, joined by region and instance id."""
+    attrs = table.uns["spatialdata_attrs"]
+    regions = get_labels(table, attrs["region_key"], "region_key")
+    instances = get_column(table, attrs["instance_key"], "instance_key").to_numpy()
+    parts = []
+    for code, region in enumerate(regions.categories):
+        system = coordinate_system(sdata, region)
+        centroids = get_centroids(sdata[region], coordinate_system=system).compute()
+        if not centroids.index.is_unique:
+            raise ValueError(f"The element {region!r} repeats instance ids, so its rows cannot be told apart.")
+        rows = np.flatnonzero(regions.codes == code)
+        found = centroids.index.get_indexer(instances[rows])
+        if (found < 0).any():
+            raise ValueError(
+                f"{(found < 0).sum()} rows of the table name instances that the element {region!r} lacks, "
+                f"such as {instances[rows][found < 0][:5].tolist()}. Remove those rows."
+            )
+        parts.append(centroids.iloc[found][[axis for axis in "xyz" if axis in centroids]].set_axis(rows))
+    # A flat element beside a 3D one lies at z = 0.
+    return pd.concat(parts).fillna({"z": 0.0}).reindex(range(table.n_obs)).to_numpy()

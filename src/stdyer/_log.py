@@ -1,0 +1,18 @@
+"""The package's logger."""
+
+import logging
+import sys
+
+
+class _StderrHandler(logging.Handler):
+    """Looks the stream up for each message, because notebooks and test runners replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"stdyer: {record.getMessage()}", file=sys.stderr)
+
+
+logger = logging.getLogger("stdyer")
+logger.addHandler(_StderrHandler())
+logger.propagate = False
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)

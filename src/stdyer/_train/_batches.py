@@ -1,0 +1,59 @@
+"""Feeding a network with windows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stdyer._cluster import Profiles
+from stdyer._features import Inputs
+from stdyer._graph import with_self
+from stdyer._input import Layout
+from stdyer._utils import Array, blocks
+
+_BLOCK_VALUES = 2**21
+# Too few rows leave matrix products inefficient, however wide the input.
+_MIN_BLOCK_UNITS = 128
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """The whole tissue, and the ascending `units` of it that training draws from.
+
+    `candidates` lists a wider circle of neighbours for each of these units, beginning with its row of `table`.
+    """
+
+    inputs: Inputs
+    table: Array
+    layout: Layout
+    units: Array
+    candidates: Array
+    profiles: Profiles
+
+
+def window_tensors(inputs: Inputs, units: Array, neighbors: Array) -> dict[str, Tensor]:
+    """The `x` and `mask` that a network reads."""
+    windows = with_self(units, neighbors)
+    return {"x": torch.from_numpy(inputs.rows(windows)), "mask": torch.from_numpy(windows >= 0)}
+
+
+@torch.no_grad()
+def encode_units(
+    network: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
+    device: torch.device,
+    inputs: Inputs,
+    table: Array,
+    units: Array | None = None,
+) -> list[Array]:
+    """Each output of `network` for the windows of `units`, or of all units."""
+    units = np.arange(len(table), dtype=np.int32) if units is None else units
+    outputs: list[Array] = []
+    for block in blocks(len(units), max(_MIN_BLOCK_UNITS, _BLOCK_VALUES // (inputs.width * (table.shape[1] + 1)))):
+        tensors = window_tensors(inputs, units[block], table[units[block]])
+        results = network(tensors["x"].to(device), tensors["mask"].to(device))
+        outputs = outputs or [np.empty((len(units), result.shape[1]), np.float32) for result in results]
+        for output, result in zip(outputs, results, strict=True):
+            output[block] = result.cpu().numpy()
+    return outputs

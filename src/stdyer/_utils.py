@@ -1,0 +1,60 @@
+"""Small array and threading helpers."""
+
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+from joblib import Parallel, delayed
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+Array: TypeAlias = NDArray[Any]
+Seed: TypeAlias = int | np.random.Generator | None
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+# Each thread holds a chunk of data, so their number bounds the memory.
+_MAX_THREADS = 8
+
+
+def thread_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Apply `function` in threads, on as many cores as BLAS would use."""
+    blas = ThreadpoolController().select(user_api="blas")
+    n_threads = min(_MAX_THREADS, max((pool["num_threads"] for pool in blas.info()), default=_MAX_THREADS))
+    with blas.limit(limits=1):
+        return Parallel(n_threads, require="sharedmem")(delayed(function)(item) for item in items)
+
+
+def blocks(n: int, size: int) -> list[slice]:
+    """Consecutive slices of at most `size` that cover `range(n)`."""
+    return [slice(start, min(start + size, n)) for start in range(0, n, size)]
+
+
+def subsample(items: Array, size: int | None, rng: np.random.Generator) -> Array:
+    """At most `size` of `items`, in their original order."""
+    if size is None or len(items) <= size:
+        return items
+    return items[np.sort(rng.choice(len(items), size, replace=False))]
+
+
+def group_rows(codes: Array, n_groups: int = 0) -> list[Array]:
+    """The ascending rows that hold each code from 0 upwards."""
+    ends = np.cumsum(np.bincount(codes, minlength=n_groups))
+    return np.split(np.argsort(codes, kind="stable"), ends[:-1])
+
+
+def group_means(values: Array | sp.csr_array, codes: Array, n_groups: int) -> Array:
+    """The mean row of each group, and zeros for an empty one."""
+    sizes = np.bincount(codes, minlength=n_groups)
+    means = sp.csr_array((1 / sizes[codes], (codes, np.arange(len(codes)))), shape=(n_groups, len(codes))) @ values
+    return means.toarray() if sp.issparse(means) else means
+
+
+def check_count(name: str, value: object, low: int, high: float = np.inf) -> None:
+    """Refuse anything but a whole number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        bounds = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
+        raise ValueError(f"`{name}` must be a whole number {bounds}, but is {value!r}.")

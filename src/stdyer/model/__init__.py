@@ -1,0 +1,8 @@
+"""The methods as scvi-tools models."""
+
+from ._base import DomainModel
+from ._settings import Settings, SRDGNSettings, StDyerSettings
+from ._srdgn import SRDGN
+from ._stdyer import StDyer
+
+__all__ = ["SRDGN", "DomainModel", "SRDGNSettings", "Settings", "StDyer", "StDyerSettings"]

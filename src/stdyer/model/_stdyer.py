@@ -1,0 +1,58 @@
+"""The stDyer model."""
+
+import numpy as np
+
+from stdyer._cluster import choose_n_domains
+from stdyer._train import Hardware, Stages, StDyerPlan, TrainingSet, run
+from stdyer.module import StDyerModule
+
+from ._base import DomainModel, Trained
+from ._prepare import Prepared
+from ._settings import StDyerSettings
+
+
+class StDyer(DomainModel):
+    """A graph-attention Gaussian-mixture VAE on a dynamic graph, after the stDyer paper.
+
+    See :class:`DomainModel` for the arguments and :class:`StDyerSettings` for the options.
+
+    Examples
+    --------
+    >>> import stdyer as st
+    >>> adata = st.datasets.simulate(600, 3)
+    >>> st.model.StDyer.setup_anndata(adata)
+    >>> model = st.model.StDyer(adata, n_domains=3)
+    >>> model.train()
+    >>> model.predict(soft=True).shape
+    (600, 3)
+    """
+
+    method = "stdyer"
+    settings_type = StDyerSettings
+    settings: StDyerSettings
+
+    def _new_module(self, n_input: int, n_domains: int) -> StDyerModule:
+        s = self.settings
+        return StDyerModule(
+            n_input,
+            n_domains,
+            encoder_layers=s.encoder_layers,
+            n_hidden=s.n_hidden,
+            n_latent=s.n_latent,
+            attention=s.attention,
+            neighbor_weight=s.neighbor_weight,
+        )
+
+    def _train_module(
+        self, data: TrainingSet, prepared: Prepared, hardware: Hardware, progress: bool | None, rng: np.random.Generator
+    ) -> Trained:
+        s = self.settings
+        n_domains, evidence = choose_n_domains(self.n_domains, data.profiles, rng)
+        self._create_module(data.inputs.width, n_domains, rng)
+        k = data.table.shape[1]
+        n_core = min(k, s.n_core_neighbors or max(1, k // 3))
+        stages = Stages(s.rounds, s.start, s.dynamic_graph, n_core, s.core_first, s.rewire_encoder, s.anchor_weight)
+        schedule = self._schedule(sum(s.rounds), weight_decay=0, gradient_clip=0)
+        plan = StDyerPlan(self.module, data, schedule, stages, rng)
+        self.to_device(run(plan, hardware, progress))
+        return Trained(plan.votes.cpu().numpy(), plan.history(), evidence)

@@ -1,0 +1,38 @@
+"""What both networks share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from scvi.module.base import BaseModuleClass
+from torch import Tensor, nn
+
+
+class DomainModule(BaseModuleClass):
+    """A network that reads windows and gives each window's unit a domain and an embedding.
+
+    `x` is units by slots by features, with the unit itself in slot 0, and `mask` marks the filled slots.
+    """
+
+    @abstractmethod
+    def encode(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of the domains, and the embedding."""
+
+    def _get_inference_input(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"x": tensors["x"], "mask": tensors["mask"]}
+
+    def _get_generative_input(self, tensors: dict[str, Tensor], inference_outputs: dict[str, Any]) -> dict[str, Tensor]:
+        return {"z": inference_outputs["z"]}
+
+
+def attend(scores: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of `values` over the filled slots, weighted by the softmax of `scores`."""
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(dim=1)
+    return torch.bmm(weights[:, None], values)[:, 0]
+
+
+def hidden_layers(sizes: Sequence[int]) -> nn.Sequential:
+    """Linear layers between consecutive sizes, each followed by an ELU."""
+    return nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ELU())))

@@ -1,0 +1,7 @@
+"""Plots. They only draw: each takes `ax`, returns its axes and leaves the data alone."""
+
+from ._charts import composition, history, n_domains
+from ._domains import domains
+from ._svg import svg
+
+__all__ = ["composition", "domains", "history", "n_domains", "svg"]

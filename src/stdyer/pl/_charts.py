@@ -1,0 +1,116 @@
+"""Charts about a fit."""
+
+from typing import Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from stdyer._input import Data, get_labels, get_table
+from stdyer._results import category_colors, get_record, result_layout
+
+from ._drawing import AxesLike, add_legend, panels
+from stdyer._utils import Array
+
+_TERM_TITLES = {"kl_z": "KL of the embedding", "kl_y": "KL of the domain"}
+
+
+def composition(
+    data: Data,
+    *,
+    key: str = "domain",
+    library_key: str | Literal[False] | None = None,
+    table_key: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the share of each domain in each section.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData.
+    key
+        The column of `obs` with the domains.
+    library_key
+        The column of `obs` with a bar for each group. By default the sections of the fit.
+    table_key
+        The table of a SpatialData that has several.
+    ax
+        Axes to draw on.
+    """
+    table = get_table(data, table_key)
+    labels = get_labels(table, key)
+    layout = result_layout(data, key, None, library_key, table_key)
+    counts = np.zeros((len(layout.section_names), len(labels.categories) + 1))
+    np.add.at(counts, (layout.sections, labels.codes), 1)
+    shares = counts[:, :-1] / counts.sum(axis=1, keepdims=True)
+    colors = category_colors(table, key, labels, layout)
+    height = max(1 + 0.28 * len(shares), 0.8 + 0.2 * min(len(colors), 17))
+    (axes,) = panels(ax, 1, 1, (5, height), extra_width=1)
+    bars = np.arange(len(shares))
+    for share, end, color in zip(shares.T, shares.cumsum(axis=1).T, colors, strict=True):
+        axes.barh(bars, share, left=end - share, color=color, edgecolor="white", linewidth=0.5)
+    axes.set_yticks(bars, layout.section_names, parse_math=False)
+    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.5), xlabel="share of the section's units")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    add_legend(axes, list(labels.categories), colors, key)
+    return axes
+
+
+def history(data: Data, *, key: str = "domain", table_key: str | None = None, ax: AxesLike | None = None) -> Array:
+    """Draw each term of the loss over the steps of training. Dotted lines part the stages.
+
+    Parameters
+    ----------
+    data
+        Data with a result of :func:`stdyer.tl.spatial_domains`.
+    key
+        The name of that result.
+    table_key
+        The table of a SpatialData that has several.
+    ax
+        Axes to draw on, one for each term.
+    """
+    losses = get_record(get_table(data, table_key), key)["history"]
+    terms = [name for name in losses if name not in ("loss", "step", "round", "stage")]
+    axes = panels(ax, len(terms), len(terms), (2.7, 2.4))
+    steps = losses["step"].to_numpy()
+    for panel, term in zip(axes, terms, strict=True):
+        panel.plot(steps, losses[term])
+        for change in np.flatnonzero(np.diff(losses["stage"])) if "stage" in losses else ():
+            panel.axvline(steps[change : change + 2].mean(), color="grey", linestyle=":", linewidth=1)
+        panel.set_title(_TERM_TITLES.get(term, term), fontsize="medium")
+        panel.set(xlabel="step", xlim=(0, steps[-1] + 1))
+        panel.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def n_domains(data: Data, *, key: str = "domain", table_key: str | None = None, ax: Axes | None = None) -> Axes:
+    """Draw the evidence for each number of domains, after a fit that chose it.
+
+    Parameters
+    ----------
+    data
+        Data with a result of :func:`stdyer.tl.spatial_domains`.
+    key
+        The name of that result.
+    table_key
+        The table of a SpatialData that has several.
+    ax
+        Axes to draw on.
+    """
+    record = get_record(get_table(data, table_key), key)
+    if "n_domains_evidence" not in record:
+        raise ValueError("The number of domains was given, so no others were tried. Fit without `n_domains`.")
+    evidence, chosen = record["n_domains_evidence"], int(record["params"]["n_domains"])
+    (axes,) = panels(ax, 1, 1, (5.5, 3.2))
+    for name in evidence.columns.drop(["n_domains", "score"]):
+        axes.plot(evidence["n_domains"], evidence[name], linewidth=1, label=name.replace("_", " "))
+    axes.plot(evidence["n_domains"], evidence["score"], "o-", color="black", markersize=4, label="score")
+    axes.axvline(chosen, color="grey", linestyle=":", label=f"chosen: {chosen}")
+    axes.set(xlabel="number of domains", ylabel="evidence")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1.01, 1))
+    return axes

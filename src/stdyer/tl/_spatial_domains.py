@@ -1,0 +1,145 @@
+"""The main job."""
+
+import time
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+
+from stdyer._input import Data, Source, Tissue, copy_data, get_table, read_tissue
+from stdyer._log import logger
+from stdyer._results import check_target
+from stdyer._utils import Array, Seed
+from stdyer.model import SRDGN, DomainModel, StDyer
+
+from ._record import record_prediction
+
+_MODELS: dict[str, type[DomainModel]] = {model.method: model for model in (StDyer, SRDGN)}
+_ONE_BATCH_SHARE = 0.95
+
+
+def spatial_domains(
+    data: Data,
+    n_domains: int | None = None,
+    *,
+    method: Literal["stdyer", "srdgn"] = "stdyer",
+    layer: str | None = None,
+    use_rep: str | None = None,
+    spatial_key: str = "spatial",
+    library_key: str | Literal[False] | None = None,
+    batch_key: str | Literal[False] | None = None,
+    connectivity_key: str | None = None,
+    stack: bool = False,
+    table_key: str | None = None,
+    key_added: str = "domain",
+    rng: Seed = 0,
+    accelerator: str = "auto",
+    devices: int | list[int] | str = "auto",
+    num_nodes: int = 1,
+    strategy: Literal["ddp", "ddp_spawn", "ddp_fork"] | None = None,
+    progress: bool | None = None,
+    copy: bool = False,
+    **options: Any,
+) -> Data | None:
+    """Find spatial domains.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData. Raw counts are best; normalised, logged and scaled values are recognised.
+    n_domains
+        The number of domains, from 2 to 200. By default it is chosen from the data.
+    method
+        "stdyer" (:class:`~stdyer.model.StDyer`) or "srdgn" (:class:`~stdyer.model.SRDGN`).
+    layer
+        Read the expression from this layer, and not from `X`.
+    use_rep
+        Read this entry of `obsm`, and not the expression.
+    spatial_key
+        The entry of `obsm` with 2 or 3 coordinates. With the default, a SpatialData table takes the positions of
+        the elements that it annotates.
+    library_key
+        The column of `obs` that names each unit's section. By default, the regions of a SpatialData table.
+        `False` says that there is one section.
+    batch_key
+        The column of `obs` whose groups differ for technical reasons. By default, the sections. `False` turns the
+        correction off.
+    connectivity_key
+        Use this graph in `obsp`, such as squidpy's "spatial_connectivities", and build none.
+    stack
+        The sections are consecutive and aligned, in category order: link units across adjacent sections too.
+    table_key
+        The table of a SpatialData that has several.
+    key_added
+        The name of the result.
+    rng
+        A seed or a generator.
+    accelerator
+        "cpu", "cuda", or "auto" for a CUDA GPU when there is one.
+    devices, num_nodes
+        As in Lightning. "auto" is one device, or all the processes that `torchrun` started.
+    strategy
+        How several devices are launched. By default "ddp" in a script and "ddp_fork" in a notebook.
+    progress
+        Whether to show a progress bar. By default, in terminals and notebooks.
+    copy
+        Return a changed copy, and leave `data` as it is.
+    options
+        `preset="paper"`, or any of :class:`~stdyer.model.Settings`, such as `n_neighbors` or `radius`, and of
+        :class:`~stdyer.model.StDyerSettings` or :class:`~stdyer.model.SRDGNSettings`.
+
+    Returns
+    -------
+    The copy if `copy`, else `None`. With `key_added="domain"`, it writes:
+
+    `obs["domain"]`
+        A categorical of strings, numbered from "0" for the largest domain.
+    `obs["domain_confidence"]`
+        float32, from 0 to 1.
+    `obsm["X_domain"]`
+        float32, the embedding.
+    `obsm["domain_probabilities"]`
+        float32, units by domains.
+    `uns["domain"]`, `uns["domain_colors"]`
+        The parameters, the training history and the fitted model; a colour for each domain.
+
+    Examples
+    --------
+    >>> import stdyer as st
+    >>> adata = st.datasets.simulate(600, 3)
+    >>> st.tl.spatial_domains(adata, 3)
+    >>> list(adata.obs["domain"].cat.categories)
+    ['0', '1', '2']
+    """
+    if method not in _MODELS:
+        raise ValueError(f"`method` must be one of {list(_MODELS)}, but is {method!r}.")
+    started = time.perf_counter()
+    check_target(get_table(data, table_key), key_added, [use_rep, spatial_key, library_key, batch_key])
+    source = Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, bool(stack))
+    tissue = read_tissue(data, source, table_key)
+    model = _MODELS[method](tissue, n_domains, rng=rng, **options)
+    logger.info(f"finding domains in {tissue.n_units} units of {len(tissue.layout.section_names)} section(s)")
+    model.train(accelerator=accelerator, devices=devices, num_nodes=num_nodes, strategy=strategy, progress=progress)
+    prediction = model._predict()
+    _report_private_domains(tissue, prediction.probabilities)
+
+    result = copy_data(data, table_key) if copy else data
+    seed = int(rng) if isinstance(rng, Integral) else None
+    record_prediction(get_table(result, table_key), key_added, model, prediction, source, rng=seed)
+    logger.info(
+        f"added {prediction.probabilities.shape[1]} domains as obs[{key_added!r}], with obs['{key_added}_confidence'] "
+        f"and obsm['X_{key_added}'] ({time.perf_counter() - started:.1f} s)"
+    )
+    return result if copy else None
+
+
+def _report_private_domains(tissue: Tissue, probabilities: Array) -> None:
+    if len(tissue.batch_names) < 2:
+        return
+    counts = np.zeros((probabilities.shape[1], len(tissue.batch_names)))
+    np.add.at(counts, (probabilities.argmax(axis=1), tissue.batches), 1)
+    # As shares of each batch, so that a large batch does not seem to own every domain.
+    shares = counts / counts.sum(axis=0)
+    for domain in np.flatnonzero(shares.max(axis=1) > _ONE_BATCH_SHARE * shares.sum(axis=1)):
+        batch = tissue.batch_names[shares[domain].argmax()]
+        logger.info(f"domain {domain} comes almost entirely from batch {batch!r}: its own biology, or a batch effect")
