@@ -72,7 +72,10 @@ def evaluate(
         scores = {}
         if truth is not None:
             known = rows[truth[rows] >= 0]
-            for name, function in {"ari": metrics.adjusted_rand_score, "nmi": metrics.normalized_mutual_info_score}.items():
+            for name, function in {
+                "ari": metrics.adjusted_rand_score,
+                "nmi": metrics.normalized_mutual_info_score,
+            }.items():
                 scores[name] = function(truth[known], labels[known]) if len(known) else np.nan
         if embedding is not None:
             sample = subsample(rows, _MAX_SILHOUETTE_UNITS, generator)

@@ -7,21 +7,23 @@ from typing import Literal, TypeAlias
 
 import igraph
 import numpy as np
+import scipy.sparse as sp
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import connected_components
 from sklearn.neighbors import kneighbors_graph
 
-from stdyer._utils import Array, thread_map
+from stdyer._utils import Array, group_means, thread_map
 
 from ._mixture import fit_mixture, kmeans, merge_clusters, one_hot, tied_gaussians
 
 Start: TypeAlias = Literal["consensus", "mixture", "community"]
 
-_FACTOR_SHARES = (0.3, 0.45, 0.65, 1.0)
-_SHRINKAGES = (0.02, 0.2)
-_KEPT_SHARE = 0.25
-_RAW_WEIGHT = 0.7
+_FACTOR_SHARES = (0.35, 0.5, 0.7, 1.0)
+_SHRINKAGES = (0.03, 0.15)
+_KEPT_SHARE = 0.3
+_SCORE_WEIGHTS = (1, 0.7, 0.7)
 _PRIOR_PER_NEIGHBOR = 1 / 12
-_TEMPER = 0.5
+_TEMPER = 0.4
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,21 @@ class Profiles:
     ----------
     own
         Each unit's own factors, standardised.
+    fine
+        The factors' means over the nearest few units.
     smooth
         Their means over the neighbourhood.
     steered
         Means over neighbourhoods of several sizes that follow the layers.
+    links
+        Each unit's nearest among the training units.
     """
 
     own: Array
+    fine: Array
     smooth: Array
     steered: list[Array]
+    links: Array
     n_neighbors: int
 
     @property
@@ -48,24 +56,21 @@ class Profiles:
         """Overlapping neighbourhoods count evidence many times, so the mixture's weights must count more too."""
         return 1 + _PRIOR_PER_NEIGHBOR * min(self.n_neighbors, 18)
 
-    def subset(self, rows: Array) -> "Profiles":
-        """The same for fewer units."""
-        return Profiles(self.own[rows], self.smooth[rows], [view[rows] for view in self.steered], self.n_neighbors)
-
     def views(self) -> list[Array]:
         """Each scale with few and with many factors."""
         widths = [min(max(2, round(share * self.own.shape[1])), self.own.shape[1]) for share in _FACTOR_SHARES]
         return [temper(view[:, :width]) for view in self.steered for width in widths]
 
-    def fit_of(self, labels: Array, n_domains: int) -> tuple[float, float]:
-        """How tight the domains are in the smoothed factors, and how much of the unsmoothed ones they explain.
+    def merits(self, labels: Array, n_domains: int) -> tuple[float, float, float]:
+        """How tight the domains are, how much of the unsmoothed factors they explain, and how simple their map is.
 
-        A rim of blended units is tight, but explains nothing that its two sides do not.
+        A rim of blended units is tight, but explains nothing that its two sides do not, and it falls into pieces.
         """
-        memberships = one_hot(labels, n_domains)
-        tightness = -np.linalg.slogdet(tied_gaussians(self.smooth, memberships).covariance)[1]
-        domains = tied_gaussians(self.own, memberships)
-        return tightness, domains.shares @ ((domains.means - domains.shares @ domains.means) ** 2).sum(axis=1)
+        spread = tied_gaussians(temper(self.smooth), one_hot(labels, n_domains)).covariance
+        units, slots = np.nonzero((labels[self.links] == labels[:, None]) & (self.links >= 0))
+        alike = sp.coo_array((np.ones(len(units)), (units, self.links[units, slots])), (len(labels), len(labels)))
+        pieces = np.bincount(connected_components(alike, directed=False)[1]) / len(labels)
+        return -np.linalg.slogdet(spread)[1], explained_variance(self.own, labels, n_domains), pieces @ np.log(pieces)
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,13 @@ class Consensus:
 def temper(points: Array) -> Array:
     """Pull extreme profiles in, so that one very distinct region does not claim several domains."""
     return points / np.linalg.norm(points, axis=1, keepdims=True).clip(1e-6) ** _TEMPER
+
+
+def explained_variance(points: Array, labels: Array, n_domains: int) -> float:
+    """The variance between domains, summed over the features."""
+    shares = np.bincount(labels, minlength=n_domains) / len(labels)
+    means = group_means(points, labels, n_domains)
+    return shares @ ((means - shares @ means) ** 2).sum(axis=1)
 
 
 def start_labels(
@@ -97,26 +109,47 @@ def start_labels(
     views = [*profiles.views(), temper(embedding)] if warm else [embedding, temper(embedding)] * 3
     recipes = list(product(views, _SHRINKAGES, (False, True)))
 
-    def candidate(job: tuple[tuple[Array, float, bool], np.random.Generator]) -> tuple[Array, tuple[float, float]]:
+    def candidate(job: tuple[tuple[Array, float, bool], np.random.Generator]) -> tuple[Array, tuple[float, ...]]:
         (view, shrinkage, merged), seed = job
         if merged:
             first = merge_clusters(view, kmeans(view, min(3 * n_domains, len(view)), seed), n_domains)
         else:
             first = kmeans(view, n_domains, seed, n_steps=3)
-        labels = fit_mixture(view, first, n_domains, shrinkage=shrinkage, prior_power=profiles.prior_power).argmax(axis=1)
+        labels = fit_mixture(view, first, n_domains, shrinkage=shrinkage, prior_power=profiles.prior_power).argmax(
+            axis=1
+        )
         if len(np.unique(labels)) < n_domains:
             labels = first
-        return labels, profiles.fit_of(labels, n_domains)
+        return labels, profiles.merits(labels, n_domains)
 
     candidates, fits = zip(*thread_map(candidate, zip(recipes, rng.spawn(len(recipes)), strict=True)), strict=True)
-    scores = (fits - np.mean(fits, axis=0)) / (np.std(fits, axis=0) + 1e-12) @ [1, _RAW_WEIGHT]
+    scores = (fits - np.mean(fits, axis=0)) / (np.std(fits, axis=0) + 1e-12) @ _SCORE_WEIGHTS
     ranked = [candidates[index] for index in np.argsort(-scores)]
     labels = one_hot(ranked[0], n_domains)
     for _ in range(2):
         labels = _vote(ranked[: round(_KEPT_SHARE * len(ranked))], labels)
     if len(np.unique(labels.argmax(axis=1))) < n_domains:
         labels = 0.45 * labels + 0.55 * one_hot(ranked[0], n_domains)
-    return Consensus(labels, _vote(ranked, labels))
+    votes = _vote(ranked, labels)
+    if warm:
+        _regrow_small_domains(profiles.fine, labels, votes)
+    return Consensus(labels, votes)
+
+
+def small_domain_share(n_domains: int) -> float:
+    """The share of the units below which a domain counts as small."""
+    return 0.25 / n_domains
+
+
+def _regrow_small_domains(fine: Array, labels: Array, votes: Array) -> None:
+    """Smoothing and the tempered weights wear small and scattered domains down. Give them their units back."""
+    n_domains = labels.shape[1]
+    hard = labels.argmax(axis=1)
+    sizes = np.bincount(hard, minlength=n_domains)
+    sharp = fit_mixture(temper(fine), hard, n_domains, shrinkage=0.01, n_steps=4)
+    claimed = (sizes < small_domain_share(n_domains) * len(hard))[sharp.argmax(axis=1)]
+    claimed &= (np.bincount(hard[claimed], minlength=n_domains) < sizes)[hard]
+    labels[claimed] = votes[claimed] = sharp[claimed]
 
 
 def _vote(candidates: list[Array], reference: Array) -> Array:

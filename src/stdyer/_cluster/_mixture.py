@@ -40,7 +40,13 @@ def tied_gaussians(
 
 
 def fit_mixture(
-    points: Array, labels: Array, n_components: int, *, shrinkage: float = 1e-3, prior_power: float = 1, n_steps: int = 20
+    points: Array,
+    labels: Array,
+    n_components: int,
+    *,
+    shrinkage: float = 1e-3,
+    prior_power: float = 1,
+    n_steps: int = 20,
 ) -> Array:
     """The memberships after expectation-maximisation from `labels`."""
     points = points - points.mean(axis=0)
@@ -93,10 +99,19 @@ def kmeans(points: Array, n_clusters: int, rng: np.random.Generator, n_steps: in
     centres = points[seeds]
     for _ in range(n_steps):
         labels = (columns[:-1].T @ np.vstack([-2 * centres.T, (centres**2).sum(axis=1)])).argmin(axis=1)
-        members = sp.csc_array((np.ones(n_points, points.dtype), labels, np.arange(n_points + 1)), (n_clusters, n_points))
+        members = sp.csc_array(
+            (np.ones(n_points, points.dtype), labels, np.arange(n_points + 1)), (n_clusters, n_points)
+        )
         sizes = np.bincount(labels, minlength=n_clusters)[:, None]
         centres = np.where(sizes > 0, members @ points / sizes.clip(1), centres).astype(points.dtype)
     return labels
+
+
+def ward_costs(means: Array, sizes: Array) -> Array:
+    """The sum of squares that is lost by joining each pair of clusters."""
+    costs = squared_distances(means, means) * sizes * sizes[:, None] / (sizes + sizes[:, None])
+    np.fill_diagonal(costs, np.inf)
+    return costs
 
 
 def merge_clusters(points: Array, labels: Array, n_clusters: int) -> Array:
@@ -106,8 +121,7 @@ def merge_clusters(points: Array, labels: Array, n_clusters: int) -> Array:
     means = one_hot(labels, len(sizes)).T @ points / sizes[:, None]
     owner = np.arange(len(sizes))
     while len(sizes) > n_clusters:
-        costs = squared_distances(means, means) * sizes * sizes[:, None] / (sizes + sizes[:, None])
-        np.fill_diagonal(costs, np.inf)
+        costs = ward_costs(means, sizes)
         kept, joined = sorted(np.unravel_index(costs.argmin(), costs.shape))
         means[kept] = np.average(means[[kept, joined]], axis=0, weights=sizes[[kept, joined]])
         sizes[kept] += sizes[joined]

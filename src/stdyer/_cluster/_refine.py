@@ -8,13 +8,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import minmax_scale
 
-from stdyer._graph import window_mean, with_self
+from stdyer._graph import window_mean
 from stdyer._input import Layout
 from stdyer._utils import Array, blocks, subsample, thread_map
 
 Refinement: TypeAlias = Literal["vote", "mlp", "none"]
 
-_VOTERS = 1 / 3
+_N_VOTERS = 6
+_FULL_VOTE_NEIGHBORS = 18
 
 
 def refine(method: Refinement, probabilities: Array, table: Array, layout: Layout) -> Array:
@@ -23,11 +24,13 @@ def refine(method: Refinement, probabilities: Array, table: Array, layout: Layou
         return probabilities
     refined = np.empty_like(probabilities)
     if method == "vote":
-        n_voters = int(_VOTERS * table.shape[1])
+        # A small neighbourhood means fine structures, which the neighbours must not outvote.
+        say = min(1, table.shape[1] / _FULL_VOTE_NEIGHBORS) ** 2
 
         def vote(rows: slice) -> None:
-            voters = with_self(np.arange(rows.start, rows.stop), table[rows, :n_voters])
-            refined[rows] = window_mean(probabilities, voters)
+            voters = table[rows, :_N_VOTERS]
+            weight = say * (voters >= 0).sum(axis=1, keepdims=True, dtype=np.float32)
+            refined[rows] = (probabilities[rows] + weight * window_mean(probabilities, voters)) / (1 + weight)
 
         thread_map(vote, blocks(len(table), 2**16))
     else:

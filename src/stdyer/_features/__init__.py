@@ -1,6 +1,6 @@
 """From genes to a few spatial factors: fitted once on a sample, then streamed over any data."""
 
-from ._batch_effects import find_landmarks, find_offsets, find_reference
+from ._batch_effects import find_landmarks, find_offsets, find_reference, offset_trust
 from ._factors import Projection, fit_projection, sample_patches
 from ._genes import GeneReader, GeneSpace, fit_genes
 from ._inputs import FactorInputs, GeneInputs, Inputs
@@ -19,6 +19,7 @@ __all__ = [
     "find_reference",
     "fit_genes",
     "fit_projection",
+    "offset_trust",
     "recognise",
     "sample_patches",
 ]

@@ -7,15 +7,20 @@ lies on tissue seen elsewhere, and the parts with no counterpart have no say.
 import numpy as np
 
 from stdyer._cluster import kmeans, squared_distances
-from stdyer._utils import Array, group_means, subsample, thread_map
+from stdyer._utils import Array, group_means, subsample
 
 _N_LANDMARKS = 96
 _N_PROBES = 24
 _N_STARTS = 6
+_MAX_REFERENCE_BATCHES = 12
+_MAX_ANCHORS = 6
+_WIDTH = 0.15
 
 
 def find_landmarks(profiles: Array, n_landmarks: int = _N_LANDMARKS) -> Array:
     """Typical neighbourhood profiles, with their share of the tissue in a last column."""
+    if len(profiles) == 0:
+        return np.empty((0, profiles.shape[1] + 1), np.float32)
     rng = np.random.default_rng(0)
     profiles = subsample(profiles, 100 * n_landmarks, rng)
     labels = kmeans(profiles, int(np.clip(len(profiles) // 20, 1, n_landmarks)), rng)
@@ -25,26 +30,49 @@ def find_landmarks(profiles: Array, n_landmarks: int = _N_LANDMARKS) -> Array:
 
 def find_offsets(profiles: list[Array], landmarks: Array) -> Array:
     """For each batch's `profiles`, the shift that puts them on the `landmarks` when subtracted."""
-    return np.stack(thread_map(lambda own: _register(own, landmarks), profiles))
+    return np.stack([_register(find_landmarks(own, _N_PROBES), landmarks)[0] for own in profiles])
 
 
 def find_reference(profiles: list[Array]) -> Array:
-    """Landmarks for a cohort: its most varied batch fixes the frame, and all batches then fill it in."""
-    variety = [own.var(axis=0).sum() * min(1, len(own) / 200) if len(own) else 0 for own in profiles]
-    few = subsample(np.argsort(variety)[::-1][1:], 15, np.random.default_rng(0))
-    anchor, others = profiles[int(np.argmax(variety))], [profiles[batch] for batch in few]
-    offsets = find_offsets(others, find_landmarks(anchor))
-    return find_landmarks(np.concatenate([anchor, *(own - shift for own, shift in zip(others, offsets, strict=True))]))
+    """Landmarks for a cohort. The batch that covers the others best fixes the frame, and they then fill it in."""
+    largest = np.argsort([-len(own) for own in profiles], kind="stable")[:_MAX_REFERENCE_BATCHES]
+    batches = [profiles[batch] for batch in largest if len(profiles[batch])]
+    probes = [find_landmarks(own, _N_PROBES) for own in batches]
+    width = _width(find_landmarks(np.concatenate([own - own.mean(axis=0) for own in batches])))
+
+    def onto(anchor: Array) -> tuple[float, list[Array]]:
+        landmarks = find_landmarks(anchor, 2 * _N_PROBES)
+        shifts, misfits = zip(*(_register(own, landmarks, width) for own in probes), strict=True)
+        return np.average(misfits, weights=list(map(len, batches))), list(shifts)
+
+    shifts = min(map(onto, batches[:_MAX_ANCHORS]), key=lambda trial: trial[0])[1]
+    return find_landmarks(np.concatenate([own - shift for own, shift in zip(batches, shifts, strict=True)]))
 
 
-def _register(profiles: Array, landmarks: Array) -> Array:
+def offset_trust(profiles: Array, landmarks: Array) -> float:
+    """From 0 to 1. A batch with little of the reference's variation fits on any of its domains, and proves none."""
+    spread = profiles.var(axis=0).sum() / (_spread(landmarks) + 1e-12) if len(profiles) else 0
+    return float(np.interp(spread, (0.15, 0.35), (0.1, 1)))
+
+
+def _spread(landmarks: Array) -> float:
+    points, shares = landmarks[:, :-1], landmarks[:, -1]
+    return shares @ ((points - shares @ points) ** 2).sum(axis=1)
+
+
+def _width(landmarks: Array) -> float:
+    """The squared distance beyond which two profiles are different tissue."""
+    return _WIDTH * _spread(landmarks) + 1e-12
+
+
+def _register(probes: Array, landmarks: Array, width: float | None = None) -> tuple[Array, float]:
+    """The best shift of one batch's landmarks, and its misfit."""
     targets, target_shares = landmarks[:, :-1], landmarks[:, -1]
-    if len(profiles) == 0:
-        return np.zeros(targets.shape[1], np.float32)
-    probes = find_landmarks(profiles, _N_PROBES)
+    if len(probes) == 0:
+        return np.zeros(targets.shape[1], np.float32), 1.0
     points, shares = probes[:, :-1], probes[:, -1]
     centre = target_shares @ targets
-    width = 0.15 * target_shares @ ((targets - centre) ** 2).sum(axis=1) + 1e-12
+    width = width or _width(landmarks)
 
     def misfit(shifts: Array) -> Array:
         moved = (points - shifts[:, None]).reshape(-1, points.shape[1])
@@ -52,8 +80,8 @@ def _register(profiles: Array, landmarks: Array) -> Array:
         # The size of the shift decides between equally good fits.
         return (nearest / (nearest + width)) @ shares + 1e-3 * np.log1p((shifts**2).sum(axis=1) / width)
 
-    # Each pairing of a probe with a landmark proposes a shift.
-    proposals = (points[:, None] - targets).reshape(-1, points.shape[1])
+    # Each pairing of a large probe with a landmark proposes a shift.
+    proposals = (points[np.argsort(shares)[-_N_STARTS:], None] - targets).reshape(-1, points.shape[1])
     best = proposals[np.argsort(misfit(proposals))[:_N_STARTS]]
     shifts = np.vstack([best, shares @ points - centre, np.zeros_like(centre)])
     for _ in range(25):
@@ -63,4 +91,5 @@ def _register(profiles: Array, landmarks: Array) -> Array:
         matched = (match @ targets / match.sum(axis=1, keepdims=True)).reshape(len(shifts), *points.shape)
         weights = shares / (1 + nearest.reshape(len(shifts), -1) / width) ** 2
         shifts = (weights[:, None] @ (points - matched))[:, 0] / weights.sum(axis=1, keepdims=True)
-    return shifts[misfit(shifts).argmin()].astype(np.float32)
+    misfits = misfit(shifts)
+    return shifts[misfits.argmin()].astype(np.float32), float(misfits.min())

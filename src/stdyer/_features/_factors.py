@@ -76,9 +76,7 @@ def sample_patches(table: Array, n_genes: int, rng: np.random.Generator) -> Arra
     return patches[patches >= 0]
 
 
-def fit_projection(
-    values: sp.csr_array, neighbors: Array, batches: Array, n_factors: int
-) -> Projection:
+def fit_projection(values: sp.csr_array, neighbors: Array, batches: Array, n_factors: int) -> Projection:
     """Fit on scaled `values`, whose rows `neighbors` refers to. Differences between batches are left out."""
     n_units, n_genes = values.shape
     batch_means = group_means(values, batches, batches.max() + 1).astype(np.float32)

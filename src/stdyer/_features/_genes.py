@@ -63,7 +63,9 @@ class GeneSpace:
         columns = available.get_indexer(pd.MultiIndex.from_arrays([self.names, self.repeats]))
         if (columns < 0).any():
             missing = self.names[columns < 0]
-            message = f"The data lacks {len(missing)} of the model's {len(columns)} genes, such as {missing[:5].tolist()}."
+            message = (
+                f"The data lacks {len(missing)} of the model's {len(columns)} genes, such as {missing[:5].tolist()}."
+            )
             if len(missing) > (1 - _MIN_OVERLAP) * len(columns):
                 raise ValueError(
                     f"{message} At least {_MIN_OVERLAP:.0%} are needed: check that both use the same kind of gene "

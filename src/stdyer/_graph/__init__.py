@@ -1,7 +1,7 @@
 """Spatial graphs as tables: row i lists the neighbours of unit i, nearest first, and -1 marks an empty slot."""
 
 from ._dynamic import DynamicGraph, incoming_edges, rewire
-from ._spatial import MAX_NEIGHBORS, Space, user_table
+from ._spatial import MAX_NEIGHBORS, Space, nearest_among, user_table
 from ._windows import choose_n_neighbors, steer, with_self, window_mean
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Space",
     "choose_n_neighbors",
     "incoming_edges",
+    "nearest_among",
     "rewire",
     "steer",
     "user_table",

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from scipy.spatial import KDTree
 
 from stdyer._input import Layout
-from stdyer._utils import Array, subsample, thread_map
+from stdyer._utils import Array, group_rows, subsample, thread_map
 
 with warnings.catch_warnings():
     # Importing squidpy warns about its own docstrings and dependencies.
@@ -96,8 +96,7 @@ class Space:
         for code, section in enumerate(self._sections):
             here = self._section_of[units] == code
             found = section.tree.query(self.coords[units[here]], k + 1, distance_upper_bound=section.max_length)[1]
-            found = found[:, 1:]
-            table[here] = np.where(found < len(section.pool), section.pool.take(found, mode="clip"), -1)
+            table[here] = np.append(section.pool, -1)[found[:, 1:]]
         return table
 
     def _widest_within_radius(self) -> int:
@@ -124,6 +123,14 @@ class Space:
             beside = core[~inside & (side * (along - cut) <= reach)]
             kept = margin[side * (margin_along - cut) <= reach]
             yield from self._tiles(core[inside], np.concatenate([kept, beside]), reach)
+
+
+def nearest_among(coords: Array, sections: Array, k: int) -> Array:
+    """A table of the `k` nearest among a sample of units, at any distance within a section."""
+    table = np.full((len(coords), k), -1, np.int32)
+    for rows in filter(len, group_rows(sections)):
+        table[rows] = np.append(rows, -1)[KDTree(coords[rows]).query(coords[rows], k + 1)[1][:, 1:]]
+    return table
 
 
 def user_table(graph: sp.csr_array, layout: Layout, key: str) -> Array:

@@ -6,8 +6,9 @@ import scipy.sparse as sp
 from stdyer._utils import Array
 
 _SIZES = np.array([4, 6, 8, 12, 18, 27, 36])
-_TOLERATED_BLUR = 0.07
-_ELONGATION = 0.7
+_TOLERATED_BLUR = 0.25
+_MAX_SIGNAL_LOSS = 0.12
+_ELONGATION = 1.0
 
 
 def with_self(units: Array, neighbors: Array) -> Array:
@@ -32,11 +33,13 @@ def window_mean(values: Array, windows: Array) -> Array:
 def choose_n_neighbors(values: Array, units: Array, neighbors: Array) -> int:
     """The largest neighbourhood that predicts a unit nearly as well as the best one does.
 
-    A larger neighbourhood removes more noise, until it starts to blur the structures.
+    A larger neighbourhood removes more noise, until it starts to blur the structures. Noisy data tolerates more.
     """
     sizes = np.unique(_SIZES.clip(max=neighbors.shape[1]))
     errors = np.array([((values[units] - window_mean(values, neighbors[:, :size])) ** 2).mean() for size in sizes])
-    return int(sizes[errors <= (1 + _TOLERATED_BLUR) * errors.min()].max())
+    errors /= (values[units] ** 2).mean() + 1e-12
+    noise = errors.min()
+    return int(sizes[errors <= noise + min(_TOLERATED_BLUR * noise**3, _MAX_SIGNAL_LOSS * abs(1 - noise))].max())
 
 
 def steer(coords: Array, units: Array, candidates: Array, contrast: Array) -> Array:

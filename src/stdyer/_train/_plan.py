@@ -58,6 +58,7 @@ class Plan(TrainingPlan):
         self.data = data
         self.schedule = schedule
         self.rng = rng
+        self.pool = np.arange(len(data.units))
         self.n_steps = schedule.steps_per_round or math.ceil(len(data.units) / schedule.batch_size)
         self.register_buffer("losses", torch.full((schedule.n_rounds * self.n_steps, len(self.terms)), torch.nan))
 
@@ -74,9 +75,11 @@ class Plan(TrainingPlan):
         return _Loader(self._batches, self.n_steps)
 
     def _batches(self) -> Iterator[dict[str, Tensor]]:
-        n_units = len(self.data.units)
+        n_units = len(self.pool)
         size = min(self.schedule.batch_size, n_units)
-        order = np.concatenate([self.rng.permutation(n_units) for _ in range(math.ceil(self.n_steps * size / n_units))])
+        order = np.concatenate(
+            [self.rng.permutation(self.pool) for _ in range(math.ceil(self.n_steps * size / n_units))]
+        )
         for positions in order[: self.n_steps * size].reshape(self.n_steps, size):
             share = positions[self.global_rank :: self.trainer.world_size]
             yield {name: torch.as_tensor(value) for name, value in self.make_batch(share).items()}

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from torch import Tensor
 from torch.nn import functional
 
-from stdyer._cluster import Start, start_labels, tied_gaussians
+from stdyer._cluster import Start, small_domain_share, start_labels, tied_gaussians
 from stdyer._graph import DynamicGraph, incoming_edges, rewire, with_self
 from stdyer._utils import Array
 from stdyer.module import StDyerModule
@@ -118,6 +118,11 @@ class StDyerPlan(Plan):
         consensus = self.trainer.strategy.broadcast(consensus)
         self.taught = np.ascontiguousarray(consensus.labels)
         self.votes.copy_(torch.from_numpy(consensus.votes))
+        if self.stages.start == "consensus":
+            # Units of a tiny domain are drawn more often, or most batches would have none.
+            labels = self.taught.argmax(axis=1)
+            rarity = small_domain_share(self.n_domains) * len(labels) / np.bincount(labels)[labels]
+            self.pool = np.repeat(self.pool, np.ceil(np.sqrt(rarity)).astype(int))
 
         # q(y) starts as the best linear classifier, so that even a tiny domain is known before the first step.
         pooled = self._agreed(self.encode(module.pool, units)[0])

@@ -112,7 +112,9 @@ def demo(
     st.tl.svg_ig(adata, rng=seed)
     _save_figure(output, adata, truth_key="truth")
     _summarise(adata, "domain", markers=True)
-    print(f"ARI against the simulated domains: {st.metrics.evaluate(adata, truth_key='truth').loc['pooled', 'ari']:.2f}")
+    print(
+        f"ARI against the simulated domains: {st.metrics.evaluate(adata, truth_key='truth').loc['pooled', 'ari']:.2f}"
+    )
     print(f"Wrote {output}")
 
 

@@ -28,7 +28,9 @@ class Attribution:
     change: Array
 
 
-def attribute(model: DomainModel, prepared: Prepared, members: list[Array], outputs: Array, n_steps: int) -> Attribution:
+def attribute(
+    model: DomainModel, prepared: Prepared, members: list[Array], outputs: Array, n_steps: int
+) -> Attribution:
     """Explain domain d at its units `members[d]`. `outputs[d]` marks the model's domains that make it up."""
     projection = model._fit.preparation.projection
     windows = [with_self(units, prepared.table[units]) for units in members]

@@ -259,7 +259,9 @@ class DomainModel(BaseModelClass):
 
     def _schedule(self, n_rounds: int, *, weight_decay: float, gradient_clip: float) -> Schedule:
         s = self.settings
-        return Schedule(n_rounds, s.steps_per_round, s.batch_size, s.learning_rate, weight_decay, gradient_clip, s.anneal)
+        return Schedule(
+            n_rounds, s.steps_per_round, s.batch_size, s.learning_rate, weight_decay, gradient_clip, s.anneal
+        )
 
     def _check_size(self, tissue: Tissue) -> None:
         if tissue.n_units < _MIN_UNITS:
@@ -305,6 +307,7 @@ class DomainModel(BaseModelClass):
 
     def _judge(self, prepared: Prepared, probabilities: Array, embedding: Array) -> Prediction:
         confidence = self._fit.confidence(prepared.factors, prepared.table, probabilities)
+        confidence *= prepared.trust[prepared.tissue.batches]
         empty = np.flatnonzero(prepared.empty)
         confidence[empty[(prepared.table[empty] < 0).all(axis=1)]] = 0
         return Prediction(probabilities, confidence, embedding)

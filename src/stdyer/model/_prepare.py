@@ -19,10 +19,11 @@ from stdyer._features import (
     find_reference,
     fit_genes,
     fit_projection,
+    offset_trust,
     recognise,
     sample_patches,
 )
-from stdyer._graph import Space, choose_n_neighbors, steer, user_table, window_mean, with_self
+from stdyer._graph import Space, choose_n_neighbors, nearest_among, steer, user_table, window_mean, with_self
 from stdyer._input import Tissue
 from stdyer._train import TrainingSet
 from stdyer._utils import Array, blocks, group_rows, subsample, thread_map
@@ -32,7 +33,8 @@ from ._settings import Settings
 _MAX_CHOSEN_NEIGHBORS = 18
 _CANDIDATES_PER_NEIGHBOR = 3
 _SCALES = (2 / 3, 1, 4 / 3)
-_OWN_BONUS = 0.3
+_N_LINKS = 6
+_N_FINE = 4
 _UNITS_PER_BATCH = 4000
 
 
@@ -53,7 +55,10 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A tissue's graph and features. `is_fitted` says that it is the one the model was fitted on."""
+    """A tissue's graph and features. `is_fitted` says that it is the one the model was fitted on.
+
+    `trust` says, from 0 to 1, how well each batch's offset is pinned down.
+    """
 
     tissue: Tissue
     reader: GeneReader
@@ -62,6 +67,7 @@ class Prepared:
     empty: Array
     offsets: Array
     is_fitted: bool
+    trust: Array
 
     def profiles(self, units: Array) -> Array:
         """The mean factors in the windows of `units`."""
@@ -129,7 +135,7 @@ def fit_preparation(
         candidates = np.hstack([candidates, np.where(empty[wider], -1, wider)])
 
     preparation = Preparation(genes, projection, table.shape[1], landmarks, means, offsets)
-    prepared = Prepared(tissue, reader, table, factors, empty, offsets, is_fitted=True)
+    prepared = Prepared(tissue, reader, table, factors, empty, offsets, is_fitted=True, trust=np.ones(len(means)))
     coords = tissue.layout.coords if space is None else space.coords
     views = _profiles(prepared, projection, coords, units, candidates)
     inputs = prepared.inputs(preparation, settings)
@@ -151,10 +157,13 @@ def apply_preparation(tissue: Tissue, preparation: Preparation, settings: Settin
     same = np.abs(means[:, None] - preparation.batch_means).max(axis=2) < 1e-6
     known = same.any(axis=1)
     offsets = preparation.batch_offsets[same.argmax(axis=1)] * known[:, None]
+    trust = np.ones(len(means))
     if tissue.source.batch_key is not False and not known.all():
-        offsets[~known] = find_offsets([profiles[batch] for batch in np.flatnonzero(~known)], preparation.landmarks)
+        unknown = [profiles[batch] for batch in np.flatnonzero(~known)]
+        offsets[~known] = find_offsets(unknown, preparation.landmarks)
+        trust[~known] = [offset_trust(own, preparation.landmarks) for own in unknown]
     _shift(factors, offsets, tissue.batches, empty)
-    return Prepared(tissue, reader, table, factors, empty, offsets, bool(known.all() and same.any(axis=0).all()))
+    return Prepared(tissue, reader, table, factors, empty, offsets, bool(known.all() and same.any(axis=0).all()), trust)
 
 
 def check_memory(n_bytes: float, task: str) -> None:
@@ -216,9 +225,11 @@ def _profiles(prepared: Prepared, projection: Projection, coords: Array, units: 
         [((smooth[candidates[rows]] - smooth[units[rows], None]) ** 2).sum(axis=2) for rows in blocks(len(units), 2048)]
     )
     along = steer(coords, units, candidates, contrast)
+    links = nearest_among(coords[units], prepared.tissue.layout.sections[units], _N_LINKS)
     centre = factors[units].mean(axis=0)
     own = factors[units] - centre
-    # A factor with little noise needs little smoothing.
-    bonus = _OWN_BONUS * projection.agreement**2 * own - centre
-    steered = [window_mean(factors, with_self(units, along[:, : max(1, round(scale * k))])) + bonus for scale in _SCALES]
-    return Profiles(own / projection.scale, smooth[units] - centre, steered, k)
+    steered = [
+        window_mean(factors, with_self(units, along[:, : max(1, round(scale * k))])) - centre for scale in _SCALES
+    ]
+    fine = window_mean(factors, with_self(units, table[units, :_N_FINE])) - centre
+    return Profiles(own / projection.scale, fine, smooth[units] - centre, steered, links, k)

@@ -105,6 +105,8 @@ class StDyerSettings(Settings):
         Sizes of the layers before the attention.
     attention
         Whether neighbours are weighed; otherwise they are averaged.
+    fine_pooling
+        Whether the network also reads the mean of each unit and its 4 nearest, which keeps small domains sharp.
     neighbor_weight
         The share of the loss that comes from reconstructing neighbours.
     rounds
@@ -129,6 +131,7 @@ class StDyerSettings(Settings):
         "n_latent": 64,
         "n_neighbors": 8,  # On Visium: 18, and 6 core neighbours.
         "n_core_neighbors": 4,
+        "fine_pooling": False,
         "core_first": True,
         "dynamic_graph": "random",
         "rewire_encoder": True,
@@ -146,6 +149,7 @@ class StDyerSettings(Settings):
     features: Literal["factors", "genes"] = "factors"
     encoder_layers: tuple[int, ...] = ()
     attention: bool = True
+    fine_pooling: bool = True
     neighbor_weight: float = 0.5
     rounds: tuple[int, int, int] = (1, 1, 3)
     dynamic_graph: DynamicGraph = "nearest"

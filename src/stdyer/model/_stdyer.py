@@ -40,6 +40,7 @@ class StDyer(DomainModel):
             n_hidden=s.n_hidden,
             n_latent=s.n_latent,
             attention=s.attention,
+            n_nearest=4 if s.fine_pooling else 0,
             neighbor_weight=s.neighbor_weight,
         )
 
@@ -52,7 +53,7 @@ class StDyer(DomainModel):
         k = data.table.shape[1]
         n_core = min(k, s.n_core_neighbors or max(1, k // 3))
         stages = Stages(s.rounds, s.start, s.dynamic_graph, n_core, s.core_first, s.rewire_encoder, s.anchor_weight)
-        schedule = self._schedule(sum(s.rounds), weight_decay=0, gradient_clip=0)
+        schedule = self._schedule(sum(s.rounds), weight_decay=0, gradient_clip=5)
         plan = StDyerPlan(self.module, data, schedule, stages, rng)
         self.to_device(run(plan, hardware, progress))
         return Trained(plan.votes.cpu().numpy(), plan.history(), evidence)

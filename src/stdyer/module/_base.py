@@ -27,10 +27,9 @@ class DomainModule(BaseModuleClass):
         return {"z": inference_outputs["z"]}
 
 
-def attend(scores: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of `values` over the filled slots, weighted by the softmax of `scores`."""
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(dim=1)
-    return torch.bmm(weights[:, None], values)[:, 0]
+def attention_weights(scores: Tensor, mask: Tensor) -> Tensor:
+    """The softmax of `scores` over the filled slots."""
+    return scores.masked_fill(~mask, -torch.inf).softmax(dim=1)
 
 
 def hidden_layers(sizes: Sequence[int]) -> nn.Sequential:

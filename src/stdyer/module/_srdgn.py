@@ -5,7 +5,7 @@ from scvi.module.base import LossOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ._base import DomainModule, attend, hidden_layers
+from ._base import DomainModule, attention_weights, hidden_layers
 
 
 class SRDGNModule(DomainModule):
@@ -55,7 +55,8 @@ class SRDGNModule(DomainModule):
         # Scores and values are linear in the genes, so windows are pooled before the wide layer, not after it.
         source, target = self.scorer.weight @ self.value.weight
         scores = torch.sigmoid(x @ source + (x[:, 0] @ target)[:, None])
-        return {"z": self.latent_head(functional.elu(self.value(attend(scores, x, mask))))}
+        pooled = torch.bmm(attention_weights(scores, mask)[:, None], x)[:, 0]
+        return {"z": self.latent_head(functional.elu(self.value(pooled)))}
 
     def encode(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The mixture's logits, and the embedding."""

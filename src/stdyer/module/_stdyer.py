@@ -9,7 +9,7 @@ from scvi.module.base import LossOutput
 from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 
-from ._base import DomainModule, attend, hidden_layers
+from ._base import DomainModule, attention_weights, hidden_layers
 
 
 class StDyerModule(DomainModule):
@@ -29,6 +29,8 @@ class StDyerModule(DomainModule):
         Size of the embedding.
     attention
         Whether to weigh the neighbours; otherwise they are averaged.
+    n_nearest
+        The plain mean of the unit and this many nearest neighbours is read too, which keeps fine structures sharp.
     neighbor_weight
         The share of the loss that comes from reconstructing neighbours.
     """
@@ -42,19 +44,22 @@ class StDyerModule(DomainModule):
         n_hidden: int = 64,
         n_latent: int = 16,
         attention: bool = True,
+        n_nearest: int = 4,
         neighbor_weight: float = 0.5,
     ) -> None:
         super().__init__()
         self.attention = attention
+        self.n_nearest = n_nearest
         self.neighbor_weight = neighbor_weight
         sizes = [n_input, *encoder_layers]
+        n_pooled = sizes[-1] * (2 if n_nearest else 1)
         self.encoder = hidden_layers(sizes)
         self.query = nn.Linear(sizes[-1], n_hidden)
         self.key = nn.Linear(sizes[-1], n_hidden, bias=False)
         self.own_bonus = nn.Parameter(torch.zeros(1))
-        self.value = hidden_layers([2 * sizes[-1], n_hidden])
-        self.domain_head = nn.Linear(sizes[-1] + n_hidden, n_domains)
-        self.latent_head = nn.Linear(sizes[-1] + n_hidden, 2 * n_latent)
+        self.value = hidden_layers([n_pooled + sizes[-1], n_hidden])
+        self.domain_head = nn.Linear(n_pooled + n_hidden, n_domains)
+        self.latent_head = nn.Linear(n_pooled + n_hidden, 2 * n_latent)
         self.latent_shift = nn.Parameter(torch.zeros(n_domains, 2 * n_latent))
         decoder_sizes = [n_latent, *(reversed(encoder_layers) if encoder_layers else [n_hidden])]
         self.decoder = nn.Sequential(*hidden_layers(decoder_sizes), nn.Linear(decoder_sizes[-1], 2 * n_input))
@@ -66,7 +71,7 @@ class StDyerModule(DomainModule):
         nn.init.zeros_(self.query.bias)
 
     def pool(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The attention-weighted mean of each window, and its own unit's features."""
+        """The pooled features of each window, and its own unit's features."""
         features = self.encoder(x)
         own = features[:, 0]
         scores = features.new_zeros(mask.shape)
@@ -75,7 +80,11 @@ class StDyerModule(DomainModule):
             probe = self.query(own) @ self.key.weight / math.sqrt(self.key.out_features)
             scores = torch.bmm(probe[:, None], features.mT)[:, 0]
             scores = scores + nn.functional.pad(self.own_bonus, (0, mask.shape[1] - 1))
-        return attend(scores, features, mask), own
+        weights = attention_weights(scores, mask)[:, None]
+        if self.n_nearest:
+            nearest = mask & (torch.arange(mask.shape[1], device=mask.device) <= self.n_nearest)
+            weights = torch.cat([weights, (nearest / nearest.sum(dim=1, keepdim=True))[:, None]], dim=1)
+        return torch.bmm(weights, features).flatten(1), own
 
     def _context(self, x: Tensor, mask: Tensor) -> Tensor:
         pooled, own = self.pool(x, mask)

@@ -59,7 +59,9 @@ class Canvas:
         if self.pixel_units is None:
             # Over an image, smaller dots let the tissue show between them.
             diameter = self.diameter * (1 if image is None else 0.75)
-            dots = EllipseCollection(diameter, diameter, 0, units="xy", offsets=self.points, offset_transform=ax.transData)
+            dots = EllipseCollection(
+                diameter, diameter, 0, units="xy", offsets=self.points, offset_transform=ax.transData
+            )
             dots.set(facecolor=colors, linewidth=0, rasterized=len(colors) > 5000)
             ax.add_collection(dots)
         else:
@@ -72,7 +74,9 @@ class Canvas:
         ax.set_axis_off()
 
 
-def panels(ax: AxesLike | None, n_panels: int, n_columns: int, size: tuple[float, float], extra_width: float = 0) -> Array:
+def panels(
+    ax: AxesLike | None, n_panels: int, n_columns: int, size: tuple[float, float], extra_width: float = 0
+) -> Array:
     """The user's axes, or new ones on a grid, as a flat array."""
     if ax is not None:
         axes = np.array(ax, dtype=object).ravel()

@@ -83,7 +83,9 @@ def svg(
         for rank, panel in enumerate(axes[position, 1:]):
             values = expression[:, [position * genes.shape[1] + rank]].toarray().ravel()
             top = np.quantile(values, 0.995)
-            scale = ScalarMappable(Normalize(values.min(), top if top > values.min() else values.max() + 1e-9), "viridis")
+            scale = ScalarMappable(
+                Normalize(values.min(), top if top > values.min() else values.max() + 1e-9), "viridis"
+            )
             canvas.paint(panel, scale.to_rgba(values).astype(np.float32), genes[position, rank])
             panel.title.set_style("italic")
             add_colorbar(panel, scale)

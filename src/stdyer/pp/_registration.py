@@ -1,6 +1,5 @@
 """The rigid motion that lays one section on another."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,13 +51,17 @@ def register(moving: Section, fixed: Section, allow_reflection: bool, rng: np.ra
     probes = moving.sample(_PROBES, rng)
     centre = probes.points.mean(axis=0)
     radius = np.linalg.norm(probes.points - centre, axis=1).mean() + spacing
-    tolerance = 0.25 * (probes.profiles.var(axis=0).sum() + fixed.sample(_PROBES, rng).profiles.var(axis=0).sum()) + 1e-12
+    tolerance = (
+        0.25 * (probes.profiles.var(axis=0).sum() + fixed.sample(_PROBES, rng).profiles.var(axis=0).sum()) + 1e-12
+    )
 
     def land(rotation: Array, shift: Array) -> tuple[Array, Array]:
         """How fully each probe lies on the fixed tissue, and the profile that it meets there."""
         distances, near = tree.query(probes.points @ rotation + shift, 3, distance_upper_bound=3 * spacing)
         weights = np.exp(-((distances / (0.6 * spacing)) ** 2)) + 1e-30
-        met = np.einsum("un,unf->uf", weights / weights.sum(axis=1, keepdims=True), fixed.profiles.take(near, 0, mode="clip"))
+        met = np.einsum(
+            "un,unf->uf", weights / weights.sum(axis=1, keepdims=True), fixed.profiles.take(near, 0, mode="clip")
+        )
         return (2 - distances[:, 0] / spacing).clip(0, 1), met
 
     def misfit(rotation: Array, shift: Array) -> float:
@@ -73,7 +76,9 @@ def register(moving: Section, fixed: Section, allow_reflection: bool, rng: np.ra
             return rotation, motion[1] + centre @ (motion[0] - rotation) + radius * step[1:]
 
         options = {"initial_simplex": np.vstack([np.zeros(3), 0.15 * np.eye(3)]), "xatol": 0.05 * spacing / radius}
-        return nudged(minimize(lambda step: misfit(*nudged(step)), np.zeros(3), method="Nelder-Mead", options=options).x)
+        return nudged(
+            minimize(lambda step: misfit(*nudged(step)), np.zeros(3), method="Nelder-Mead", options=options).x
+        )
 
     proposals = _transport_motions(moving.sample(_TRANSPORT_UNITS, rng), fixed.sample(_TRANSPORT_UNITS, rng))
     proposals = [motion for motion in proposals if allow_reflection or np.linalg.det(motion[0]) > 0]
@@ -103,12 +108,16 @@ def _transport_motions(first: Section, second: Section) -> list[tuple[Array, Arr
     motions = []
     for overlap in _OVERLAPS:
         for alpha in _SPATIAL_WEIGHTS:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="ot")  # A plan that has not converged is still a proposal.
-                plan = partial_fused_gromov_wasserstein(
-                    expression, *(span / scale for span in spans), *masses, m=overlap * areas.min(), alpha=alpha,
-                    numItermax=20, tol=1e-4,
-                )  # fmt: skip
+            # POT hands `numItermax` to its inner solver too, which fails when it runs out.
+            plan = partial_fused_gromov_wasserstein(
+                expression,
+                *(span / scale for span in spans),
+                *masses,
+                m=overlap * areas.min(),
+                alpha=alpha,
+                tol=1e-3,
+                numItermax=10**6,
+            )
             plan /= plan.sum()
             source, target = plan.sum(axis=1) @ first.points, plan.sum(axis=0) @ second.points
             left, _, right = np.linalg.svd((first.points - source).T @ plan @ (second.points - target))

@@ -1,0 +1,94 @@
+"""Score the panel, by group, beside the figures of panel.csv."""
+
+import time
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from common import ari, auroc, by_group, in_workers, load, panel, parser, show, source
+from sklearn.metrics import normalized_mutual_info_score
+
+import stdyer as st
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "no_number": {"n_domains": None},
+    "no_network": {},
+    "mean_pooling": {"attention": False},
+    "fixed_graph": {"dynamic_graph": "fixed"},
+    "random_graph": {"dynamic_graph": "random"},
+    "soft_graph": {"dynamic_graph": "soft"},
+    "rewired_encoder": {"rewire_encoder": True},
+    "no_neighbor_loss": {"neighbor_weight": 0},
+    "no_anchor": {"anchor_weight": 0},
+    "no_refinement": {"refinement": "none"},
+    "paper": {"preset": "paper"},
+    "paper_community": {"preset": "paper", "start": "community"},
+    "srdgn": {"method": "srdgn"},
+    "srdgn_paper": {"method": "srdgn", "preset": "paper"},
+    "srdgn_no_reconstruction": {"method": "srdgn", "reconstruction_weight": 0},
+    "srdgn_no_spatial": {"method": "srdgn", "spatial_weight": 0},
+    "srdgn_no_detection": {"method": "srdgn", "detection_weight": 0},
+}
+
+
+def warm_start(adata: Any, n_domains: int, seed: int) -> np.ndarray:
+    """The consensus of the mixtures on the factors, with no network at all."""
+    from stdyer._cluster import start_labels
+    from stdyer._input import Source, read_tissue
+    from stdyer.model._prepare import fit_preparation
+
+    rng = np.random.default_rng(seed)
+    data = fit_preparation(read_tissue(adata, Source(**source(adata))), st.model.StDyerSettings(), rng)[2]
+    labels = np.zeros(adata.n_obs, int)
+    labels[data.units] = start_labels("consensus", data.profiles, data.profiles.smooth, n_domains, rng).labels.argmax(1)
+    return labels
+
+
+def fit(folder: Path, job: tuple[str, str, int]) -> dict[str, Any]:
+    variant, file, seed = job
+    adata, annotation = load(folder, file)
+    n_domains = int(panel(folder)["n_domains"][file])
+    run = {"variant": variant, "file": file}
+    if variant == "no_network":
+        return run | {"ari": ari(annotation, warm_start(adata, n_domains, seed))}
+    started = time.perf_counter()
+    st.tl.spatial_domains(
+        adata, rng=seed, progress=False, **{"n_domains": n_domains} | source(adata) | VARIANTS[variant]
+    )
+    labels = adata.obs["domain"]
+    return run | {
+        "seconds": time.perf_counter() - started,
+        "ari": ari(annotation, labels),
+        "nmi": ari(annotation, labels, normalized_mutual_info_score),
+        "auroc": auroc(annotation, labels, adata.obs["domain_confidence"]),
+        "n_domains": labels.nunique(),
+    }
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--variants", nargs="+", default=["default"], choices=VARIANTS)
+    arguments.add_argument("--groups", nargs="+", help="only these groups of the panel")
+    args = arguments.parse_args()
+    sections = panel(args.data)
+    sections = sections[sections["group"].isin(args.groups or sections["group"])]
+    runs = pd.DataFrame(in_workers(partial(fit, args.data), product(args.variants, sections.index, range(args.seeds))))
+
+    groups = sections["group"]
+    others = sections.drop(columns=["group", "n_domains"]).melt(
+        var_name="variant", value_name="ari", ignore_index=False
+    )
+    show("ARI", by_group(runs, "ari", groups))
+    show("ARI in panel.csv, over the sections that each was run on", by_group(others.reset_index(), "ari", groups))
+    show("Standard deviation of the ARI over seeds", by_group(runs, "ari", groups, "std"))
+    for column in runs.columns.drop(["variant", "file", "ari"]):
+        show(column, by_group(runs, column, groups))
+    show("ARI of each section", runs.pivot_table("ari", "file", "variant", sort=False))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,226 @@
+"""Time and peak memory from counts to labels. Each tool runs warm, in a process of its own, under a time cap.
+
+An input is the name of a section of the panel, or KIND:UNITS with one of these kinds:
+  cells   simulated, 300 genes, 10 domains, one of which covers 0.2%
+  genes   the same with 18,000 sparse genes
+  cohort  the same as "cells", in sections of 10,000
+  tiled   a real section of 351 genes, tiled, with its counts thinned anew for each tile
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import runpy
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import psutil
+import scipy.sparse as sp
+from common import ari, best_f1, load, panel, show
+
+import stdyer as st
+
+TOOLS = ["stdyer", "backed", "model", "cli", "no_number", "srdgn", "baseline", "cellcharter", "nichepca", "banksy"]
+STAGES = {
+    "graph": "stdyer.model._prepare._build_graph",
+    "prepare": "stdyer.model._base.fit_preparation",
+    "mixtures": "stdyer._train._stdyer.start_labels",
+    "train": "stdyer.model._stdyer.run",
+}
+
+
+def make_input(name: str, folder: Path) -> ad.AnnData:
+    if ":" not in name:
+        adata, annotation = load(folder, name)
+        adata.obs["truth"] = annotation
+        adata.uns |= {"n_domains": int(panel(folder)["n_domains"][name]), "on_spots": name.startswith("dlpfc")}
+        return adata
+    kind, size = name.split(":")
+    n_units = int(float(size))
+    if kind == "tiled":
+        adata = tiled(ad.read_h5ad(folder / "seqfish_embryo2.h5ad"), n_units)
+    else:
+        n_sections = n_units // 10_000 if kind == "cohort" else 1
+        genes = {"n_genes": 18_000, "depth": 300} if kind == "genes" else {"n_genes": 300}
+        rare_share = 0.002 if n_sections == 1 and n_units >= 20_000 else 0
+        adata = st.datasets.simulate(
+            n_units // n_sections, 10, pattern="blobs", n_sections=n_sections, rare_share=rare_share, **genes
+        )
+    adata.uns["n_domains"] = 10
+    return adata
+
+
+def tiled(tile: ad.AnnData, n_units: int) -> ad.AnnData:
+    rng = np.random.default_rng(0)
+    counts, points = sp.csr_matrix(tile.X), tile.obsm["spatial"][:, :2].astype(float)
+    n_tiles = -(-n_units // tile.n_obs)
+    parts, positions = [], []
+    for number in range(n_tiles):
+        part = counts.astype(np.float32)
+        part.data[:] = rng.binomial(counts.data.astype(int), 0.5)
+        part.eliminate_zeros()
+        parts.append(part[: n_units - number * tile.n_obs])
+        positions.append(points + np.ptp(points, axis=0) * divmod(number, int(np.ceil(n_tiles**0.5))))
+    adata = ad.AnnData(sp.vstack(parts, format="csr"), obsm={"spatial": np.concatenate(positions)[:n_units]})
+    adata.obs["section"] = pd.Categorical.from_codes(np.zeros(n_units, int), ["all"])
+    return adata
+
+
+def labeller(tool: str, args: argparse.Namespace) -> Callable[[ad.AnnData, int], Any]:
+    def function(adata: ad.AnnData, n_domains: int) -> Any:
+        method, number = "srdgn" if tool == "srdgn" else "stdyer", None if tool == "no_number" else n_domains
+        st.tl.spatial_domains(adata, number, method=method, library_key="section", accelerator=args.accelerator)
+        return adata.obs["domain"]
+
+    def model(adata: ad.AnnData, n_domains: int) -> Any:
+        st.model.StDyer.setup_anndata(adata, library_key="section")
+        fitted = st.model.StDyer(adata, n_domains)
+        fitted.train(accelerator=args.accelerator)
+        return fitted.predict()
+
+    if tool == "baseline":
+        script = runpy.run_path(str(args.data.parent / "baseline.py"))
+        return lambda adata, n_domains: script["cluster"](script["embed"](adata), n_domains, 0)
+    if tool in ("cellcharter", "nichepca", "banksy"):
+        import peers
+
+        return getattr(peers, tool)
+    return model if tool == "model" else function
+
+
+@contextlib.contextmanager
+def measured(result: dict[str, float], name: str = "seconds") -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    result[name] = time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def peak_memory(result: dict[str, float]) -> Iterator[None]:
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield
+    done.set()
+    result |= {"extra_gb": (max(samples) - samples[0]) / 1e9, "total_gb": max(samples) / 1e9}
+
+
+def timed_stages(stack: contextlib.ExitStack, result: dict[str, float]) -> None:
+    for name, target in STAGES.items():
+        module, attribute = target.rsplit(".", 1)
+        stack.enter_context(mock.patch(target, measured(result, name)(getattr(sys.modules[module], attribute))))
+
+
+def run_tool(tool: str, path: Path, args: argparse.Namespace, pipe: Any) -> None:
+    warnings.simplefilter("ignore")
+    result: dict[str, float] = {}
+    if tool == "cli":
+        n_domains = ad.read_h5ad(path, backed="r").uns["n_domains"]
+        command = ["run", path, "-o", path.with_name("out.h5ad"), "--overwrite", "--library-key", "section"]
+        pipe.send("ready")
+        with measured(result):
+            subprocess.run(
+                [sys.executable, "-m", "stdyer", *command, f"--n-domains={n_domains}"], check=True, capture_output=True
+            )
+        return pipe.send(result)
+
+    with (
+        contextlib.chdir(path.parent),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        label = labeller(tool, args)
+        # Large enough to compile what scanpy's approximate neighbours need.
+        label(st.datasets.simulate(9000 if tool == "nichepca" else 1000), 6)
+        adata = ad.read_h5ad(path, backed="r" if tool == "backed" else None)
+        adata.var_names = np.arange(adata.n_vars).astype(str)
+        truth = adata.obs.pop("truth") if "truth" in adata.obs else None
+        pipe.send("ready")
+        with contextlib.ExitStack() as stack:
+            if tool in ("stdyer", "backed"):
+                timed_stages(stack, result)
+            with peak_memory(result), measured(result):
+                labels = label(adata, int(adata.uns["n_domains"]))
+        if "train" in result:
+            result["label"] = result["seconds"] - result["train"] - result["prepare"]
+            result["features"] = result.pop("prepare") - result["graph"]
+            result["train"] -= result["mixtures"]
+        if truth is not None:
+            result |= {"ari": ari(truth, labels), "last_domain_f1": best_f1(truth == truth.cat.categories[-1], labels)}
+        if tool == "stdyer" and args.downstream:
+            downstream(adata, result)
+    pipe.send(result)
+
+
+def downstream(adata: ad.AnnData, result: dict[str, float]) -> None:
+    with measured(result, "svg_ig"):
+        st.tl.svg_ig(adata)
+    draw = st.pl.domains
+    with measured(result, "plot"):
+        np.ravel(draw(adata))[0].figure.savefig("plot.png", dpi=200)
+    with measured(result, "shapes"):
+        st.tl.domain_shapes(adata)
+    with measured(result, "metrics"):
+        st.metrics.evaluate(adata)
+
+
+def write_input(name: str, folder: Path, path: Path) -> None:
+    make_input(name, folder).write_h5ad(path)
+
+
+def capped(tool: str, path: Path, args: argparse.Namespace) -> dict[str, Any]:
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=run_tool, args=(tool, path, args, sender))
+    process.start()
+    sender.close()
+    try:
+        receiver.recv()
+        return receiver.recv() if receiver.poll(args.cap) else {"note": f"over {args.cap:.0f} s"}
+    except EOFError:
+        process.join()
+        return {"note": f"ended with status {process.exitcode}"}
+    finally:
+        process.kill()
+        process.join()
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    arguments.add_argument(
+        "data", type=lambda name: Path(name).resolve(), help="the panel's folder; baseline.py lies beside it"
+    )
+    arguments.add_argument("--inputs", nargs="+", default=["dlpfc_151673", "cells:1e5", "tiled:1.4e5", "cells:1e6"])
+    arguments.add_argument("--tools", nargs="+", default=["stdyer", *TOOLS[-4:]], choices=TOOLS)
+    arguments.add_argument("--cap", type=float, default=300, help="seconds that one run may take")
+    arguments.add_argument("--accelerator", default="cpu")
+    arguments.add_argument("--downstream", action="store_true", help="time svg_ig, the plot, outlines and metrics too")
+    args = arguments.parse_args()
+    for name in args.inputs:
+        with TemporaryDirectory() as scratch:
+            path = Path(scratch) / "input.h5ad"
+            writer = multiprocessing.get_context("spawn").Process(target=write_input, args=(name, args.data, path))
+            writer.start()
+            writer.join()
+            show(name, pd.DataFrame([capped(tool, path, args) for tool in args.tools], args.tools))
+
+
+if __name__ == "__main__":
+    main()
