@@ -37,7 +37,8 @@ def outline(points: Array, labels: Array, include_tissue_edge: bool) -> tuple[di
         shapes[int(label)] = shapely.make_valid(merged, method="structure", keep_collapsed=False)
         border = shapely.get_coordinates(shapely.segmentize(shapes[int(label)].boundary, spacing / 4))
         if not include_tissue_edge:
-            border = border[(site_labels[site_tree.query(border, 2)[1]] != _GHOST).all(axis=1)]
+            reach, near = site_tree.query(border, 4)
+            border = border[~((site_labels[near] == _GHOST) & (reach < 1.02 * reach[:, :1])).any(axis=1)]
         if len(border):
             rows = np.flatnonzero(labels == label)
             distances[rows] = KDTree(border, leafsize=64).query(points[rows], eps=0.01, workers=-1)[0]

@@ -1,12 +1,13 @@
 """Small array and threading helpers."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
-from joblib import Parallel, delayed
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
@@ -20,12 +21,17 @@ _Result = TypeVar("_Result")
 _MAX_THREADS = 8
 
 
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
 def thread_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Apply `function` in threads, on as many cores as BLAS would use."""
-    blas = ThreadpoolController().select(user_api="blas")
+    blas = _blas()
     n_threads = min(_MAX_THREADS, max((pool["num_threads"] for pool in blas.info()), default=_MAX_THREADS))
-    with blas.limit(limits=1):
-        return Parallel(n_threads, require="sharedmem")(delayed(function)(item) for item in items)
+    with blas.limit(limits=1), ThreadPoolExecutor(n_threads) as pool:
+        return list(pool.map(function, items))
 
 
 def blocks(n: int, size: int) -> list[slice]:

@@ -46,8 +46,9 @@ class Projection:
         present = (reader.columns >= 0)[:, None]
         if present.all():
             return self.weights
-        kept = self.weights * present
-        return (kept @ np.linalg.pinv(self.patterns.T @ kept, rcond=0.05)).astype(np.float32)
+        kept = self.weights * present / self.scale
+        retained = (self.patterns * self.scale).T @ kept
+        return (kept @ np.linalg.pinv(retained, rcond=0.2) * self.scale).astype(np.float32)
 
     def apply(self, matrix: Matrix, reader: GeneReader) -> tuple[Array, Array]:
         """The factors of every unit, and which units have no counts."""

@@ -44,7 +44,6 @@ class GeneSpace:
     names: Array
     repeats: Array
     kind: str
-    log: bool
     depth: float
     share: Array
     mean: Array
@@ -99,16 +98,14 @@ class GeneReader:
         values.eliminate_zeros()
         if self.kind.is_expression:
             depth = self.genes.depth * self.genes.share[present].sum()
-            values = _normalise(values, self.kind, depth, self.genes.log)
+            values = _normalise(values, self.kind, depth)
         if self.kind.name != "representation":
             values.data /= self.genes.std.take(values.indices)
             np.minimum(values.data, (self.centre + _MAX_Z_SCORE).take(values.indices), out=values.data)
         return values
 
 
-def fit_genes(
-    matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int, *, log: bool = True, depth: float | None = None
-) -> GeneSpace:
+def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int) -> GeneSpace:
     """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
     names, repeats = _identities(matrix)
     rows = rows[np.diff(rows.indptr) > 0] if kind.is_expression else rows
@@ -120,24 +117,24 @@ def fit_genes(
         if len(columns) < 2:
             raise ValueError(f"{matrix.origin} has {len(columns)} genes that vary, and at least 2 are needed.")
         values = rows[:, columns]
-        ranked = _normalise(values, kind, _depth(values, kind), log=True) if kind.is_expression else values
+        ranked = _normalise(values, kind, _depth(values, kind)) if kind.is_expression else values
         # Ties are broken by the values themselves, so that the order of the columns never matters.
         fingerprint = np.random.default_rng(0).random(ranked.shape[0]) @ ranked
         columns = columns[np.lexsort((fingerprint, -_moments(ranked)[1].astype(np.float32)))[:n_genes]]
 
     values = rows[:, columns]
-    share = np.ones(len(columns))
+    depth, share = 1.0, np.ones(len(columns))
     if kind.is_expression:
         values = values[np.diff(values.indptr) > 0]
-        depth = depth or _depth(values, kind)
+        depth = _depth(values, kind)
         share = _moments(_normalise(values, kind, depth, log=False))[0]
-        values = _normalise(values, kind, depth, log)
+        values = _normalise(values, kind, depth)
     mean, std = _moments(values)
     if not std.any():
         raise ValueError(f"All units have the same values in {matrix.origin}, so there are no domains to find.")
     std = np.ones_like(std) if kind.name == "representation" else np.where(std > 0, std, 1)
     mean, std = mean.astype(np.float32), std.astype(np.float32)
-    return GeneSpace(names[columns], repeats[columns], kind.name, log, depth or 1.0, share / share.sum(), mean, std)
+    return GeneSpace(names[columns], repeats[columns], kind.name, depth, share / share.sum(), mean, std)
 
 
 def _identities(matrix: Matrix) -> tuple[Array, Array]:
@@ -156,7 +153,7 @@ def _depth(rows: sp.csr_array, kind: ValueKind) -> float:
     return float(np.median(totals / smallest_per_row(rows, values) if kind.quantised else totals))
 
 
-def _normalise(rows: sp.csr_array, kind: ValueKind, depth: float, log: bool) -> sp.csr_array:
+def _normalise(rows: sp.csr_array, kind: ValueKind, depth: float, *, log: bool = True) -> sp.csr_array:
     values = kind.unlog(rows.data)
     sizes = np.diff(rows.indptr)
     values = values * np.repeat((depth / _totals(rows, values)).astype(np.float32), sizes[sizes > 0])

@@ -100,14 +100,15 @@ class Plan(TrainingPlan):
             )
 
     def configure_optimizers(self) -> dict[str, object]:
-        """Adam, with a rate that falls to zero over the last third when annealing."""
+        """Adam, with a rate that first rises and last falls to zero when annealing."""
         schedule = self.schedule
         optimizer = torch.optim.Adam(
             self.module.parameters(), schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
         )
         total = len(self.losses)
         rate = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min(1, 3 * (1 - step / total)) if schedule.anneal else 1
+            optimizer,
+            lambda step: min(1, (step + 1) / (0.05 * total), 3 * (1 - step / total)) if schedule.anneal else 1,
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rate, "interval": "step"}}
 

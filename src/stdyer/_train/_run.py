@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
 from ._plan import Plan
+
+_SMALL_NETWORK = 50_000
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,13 @@ class Hardware:
             launcher = self.strategy or ("ddp_fork" if hasattr(sys, "ps1") else "ddp")
             # Each stage leaves some weights unused.
             options["strategy"] = f"{launcher}_find_unused_parameters_true"
-        with _quiet():
-            return Trainer(accelerator=accelerator, devices=devices, num_nodes=num_nodes, barebones=True, **options)
+        try:
+            with _quiet():
+                return Trainer(accelerator=accelerator, devices=devices, num_nodes=num_nodes, barebones=True, **options)
+        except MisconfigurationException as error:
+            raise ValueError(
+                f"Cannot run with `accelerator={accelerator!r}` and `devices={devices}`: {error}"
+            ) from None
 
     def device(self) -> torch.device:
         """The device that predicts."""
@@ -81,8 +89,11 @@ def run(plan: Plan, hardware: Hardware, progress: bool | None) -> torch.device:
         use_distributed_sampler=False,
     )
     n_threads, on_interrupt = torch.get_num_threads(), signal.getsignal(signal.SIGINT)
-    if getattr(trainer.strategy.launcher, "is_interactive_compatible", False):
-        torch.set_num_threads(1)  # Forked children deadlock on the parent's thread pool.
+    forks = getattr(trainer.strategy.launcher, "is_interactive_compatible", False)
+    # Forked children deadlock on the parent's threads. A small network gains nothing from threads, and on a busy
+    # machine they slow it tenfold.
+    if forks or sum(parameter.numel() for parameter in plan.parameters()) < _SMALL_NETWORK:
+        torch.set_num_threads(1)
     try:
         with _quiet():
             trainer.fit(plan)

@@ -1,8 +1,9 @@
 """Reading a file with its matrices left on disk, and writing a copy of it with new annotations."""
 
 import shutil
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,7 @@ class Store:
                 folder.chmod(folder.stat().st_mode | 0o700)  # The input may be read-only.
         elif same_format:
             shutil.copyfile(self.path, path)
+            _reserve(path, sum(_n_bytes(getattr(table, name)) for name in _ANNOTATIONS))
 
         with _open(path, "a") as root, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="zarr")  # Notes on which parts of its format are still drafts.
@@ -72,6 +74,19 @@ def open_store(path: Path, output: Path) -> Iterator[Store]:
             raise ValueError(f"{path} is a SpatialData store, which {output} cannot hold. Write to a .zarr store.")
         else:
             yield Store(path, root, spatialdata.read_zarr(path))
+
+
+def _reserve(path: Path, n_bytes: int) -> None:
+    """Claim room at the end of a file. HDF5 hands back what it does not use, but may crash if the disk fills."""
+    with path.open("ab") as file:
+        for _ in range(2 + n_bytes // 2**20):
+            file.write(bytes(2**20))
+
+
+def _n_bytes(element: Any) -> int:
+    if isinstance(element, Mapping):
+        return sum(map(_n_bytes, element.values()))
+    return getattr(element, "nbytes", 0) or sys.getsizeof(element)
 
 
 def _open(path: Path, mode: Any) -> AbstractContextManager[Any]:

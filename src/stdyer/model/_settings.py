@@ -41,7 +41,7 @@ class Settings:
     batch_size, learning_rate
         Of the Adam optimiser.
     anneal
-        Whether the learning rate falls to zero over the last third of the steps.
+        Whether the learning rate rises over the first twentieth of the steps, and falls over the last third.
     """
 
     paper: ClassVar[dict[str, Any]]
@@ -133,7 +133,6 @@ class StDyerSettings(Settings):
         "n_core_neighbors": 4,
         "fine_pooling": False,
         "core_first": True,
-        "dynamic_graph": "random",
         "rewire_encoder": True,
         "start": "mixture",
         "anchor_weight": 0.0,
@@ -152,7 +151,7 @@ class StDyerSettings(Settings):
     fine_pooling: bool = True
     neighbor_weight: float = 0.5
     rounds: tuple[int, int, int] = (1, 1, 3)
-    dynamic_graph: DynamicGraph = "nearest"
+    dynamic_graph: DynamicGraph = "random"
     n_core_neighbors: int | None = None
     core_first: bool = False
     rewire_encoder: bool = False

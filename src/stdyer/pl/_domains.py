@@ -137,7 +137,9 @@ def _by_value(title: str, column: pd.Series, shown: Array) -> _Coloring:
     if not pd.api.types.is_numeric_dtype(column):
         raise ValueError(f"`color={title!r}` is not numeric. Pass a categorical column as `key`.")
     values = column.to_numpy(float, na_value=np.nan)
-    scale = ScalarMappable(Normalize(0, 1) if title == "confidence" else Normalize(), "viridis")
+    finite = values[np.isfinite(values)]
+    limits = (0, 1) if title == "confidence" or len(finite) == 0 else np.quantile(finite, [0, 0.995])
+    scale = ScalarMappable(Normalize(*limits), "viridis")
     colors = scale.to_rgba(np.ma.masked_invalid(values)).astype(np.float32)
     colors[~shown | np.isnan(values)] = to_rgba_array(MUTED)
     return _Coloring(title, colors, scale)

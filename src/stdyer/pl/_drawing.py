@@ -41,7 +41,7 @@ class Canvas:
             step = (self.high - self.low).max() / min(_MAX_RASTER, 3 * math.sqrt(len(points)))
             x, y = (np.arange(low + step / 2, high, step) for low, high in zip(self.low, self.high, strict=True))
             self.high = self.low + step * np.array([len(x), len(y)])
-            reach = max(step, 1.3 * self.diameter)
+            reach = max(step, size * spacing)
             self.pixel_units = tree.query(np.dstack(np.meshgrid(x, y)), distance_upper_bound=reach, workers=-1)[1]
 
     @property
@@ -55,10 +55,11 @@ class Canvas:
         if image is not None:
             height, width = image.pixels.shape[:2]
             transform = Affine2D(image.to_coords) + ax.transData
-            ax.imshow(image.pixels, cmap="gray", extent=(0, width, height, 0), transform=transform)
+            white = np.quantile(image.pixels, 0.995) if image.pixels.ndim == 2 else None
+            ax.imshow(image.pixels, cmap="gray", vmax=white, extent=(0, width, height, 0), transform=transform)
         if self.pixel_units is None:
             # Over an image, smaller dots let the tissue show between them.
-            diameter = self.diameter * (1 if image is None else 0.75)
+            diameter = self.diameter * (1 if image is None else 0.85)
             dots = EllipseCollection(
                 diameter, diameter, 0, units="xy", offsets=self.points, offset_transform=ax.transData
             )

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import scanpy as sc
+from helpers import ari, best_f1, domains
+from scipy.cluster.hierarchy import fcluster, linkage
+from sklearn.mixture import GaussianMixture
+
+import stdyer as st
+from stdyer._cluster import fit_mixture, kmeans, refine
+from stdyer._cluster._mixture import merge_clusters
+from stdyer._features import fit_genes, recognise
+from stdyer._graph import Space
+from stdyer._input import Layout, read_matrix
+
+
+def test_genes_are_scaled_as_scanpy_scales_them(adata):
+    matrix = read_matrix(adata, None, None)
+    survey = matrix.survey(np.arange(adata.n_obs))
+    kind = recognise(matrix, survey)
+    reader = fit_genes(matrix, survey.rows, kind, 3000).reader(matrix, kind)
+    sc.pp.normalize_total(adata)
+    expected = sc.pp.scale(np.log1p(adata.X.toarray()), max_value=10)
+    np.testing.assert_allclose(reader(survey.rows).toarray() - reader.centre, expected[:, reader.columns], atol=1e-2)
+
+
+def test_the_mixture_equals_scikit_learns():
+    rng = np.random.default_rng(0)
+    points = (rng.normal(size=(900, 4)) + 3 * np.eye(4)[rng.integers(3, size=900)]).astype(np.float32)
+    ours = fit_mixture(points, kmeans(points, 3, rng), 3, shrinkage=0, n_steps=200)
+    means = ours.T @ points / ours.sum(axis=0)[:, None]
+    theirs = GaussianMixture(3, covariance_type="tied", tol=1e-8, max_iter=500, means_init=means + 0.2, random_state=0)
+    np.testing.assert_allclose(ours, theirs.fit(points.astype(float)).predict_proba(points), atol=5e-3)
+
+
+def test_merging_equals_wards_linkage():
+    points = np.random.default_rng(0).normal(size=(40, 3))
+    assert ari(fcluster(linkage(points, "ward"), 5, "maxclust"), merge_clusters(points, np.arange(40), 5)) == 1
+
+
+@pytest.mark.parametrize("method", ["vote", "mlp"])
+def test_refinement_removes_strays_and_keeps_every_domain(method):
+    points = np.random.default_rng(0).random((500, 2))
+    truth = (points[:, 0] > 0.5).astype(int)
+    noisy = truth.copy()
+    noisy[::25] = 1 - noisy[::25]
+    noisy[1] = 2
+    layout = Layout(points, np.zeros(500, int), ["all"])
+    refined = refine(method, np.eye(3, dtype=np.float32)[noisy], Space(layout, 18).table(), layout).argmax(axis=1)
+    assert (refined != truth)[::25].sum() <= 3
+    assert set(refined) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("n_units", "n_domains"), [(1500, 3), (3000, 8), (6000, 20)])
+def test_the_number_of_domains_is_found(n_units, n_domains):
+    adata = st.datasets.simulate(n_units, n_domains, pattern="blobs", rng=1)
+    assert abs(len(set(domains(adata, None))) - n_domains) <= 1
+    evidence = adata.uns["domain"]["n_domains_evidence"]
+    assert evidence["n_domains"][evidence["score"].idxmax()] == adata.obs["domain"].nunique()
+    assert st.pl.n_domains(adata).lines[0].get_ydata() == pytest.approx(evidence["explained_variance"].to_numpy())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_domains": 5, "rare_share": 0.01},
+        {"n_domains": 5, "rare_share": 0.05, "rare_pieces": 25},
+        {"n_units": 2500, "n_domains": 16},
+    ],
+    ids=["small", "scattered", "thin"],
+)
+def test_fine_domains_survive(options):
+    adata = st.datasets.simulate(**options)
+    st.tl.spatial_domains(adata, options["n_domains"])
+    truth = adata.obs["truth"]
+    assert min(best_f1(truth == name, adata.obs["domain"]) for name in truth.cat.categories) > 0.65
+
+
+@pytest.mark.parametrize(("n_units", "n_domains"), [(1200, 13), (2500, 60), (12, 12)])
+def test_as_many_domains_are_returned_as_were_asked_for(n_units, n_domains):
+    sizes = np.bincount(domains(st.datasets.simulate(n_units, 3, units="spots"), n_domains))
+    assert len(sizes) == n_domains
+    assert sizes.min() > 0
+    assert (np.diff(sizes) <= 0).all()
