@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class _StderrHandler(logging.Handler):
@@ -16,3 +18,15 @@ logger.addHandler(_StderrHandler())
 logger.propagate = False
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    """Let only errors through another library's logger."""
+    other = logging.getLogger(name)
+    level = other.level
+    other.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        other.setLevel(level)

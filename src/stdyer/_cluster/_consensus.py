@@ -138,7 +138,7 @@ def start_labels(
 
 def small_domain_share(n_domains: int) -> float:
     """The share of the units below which a domain counts as small."""
-    return 0.1 / n_domains
+    return 0.16 / n_domains
 
 
 def _regrow_small_domains(fine: Array, labels: Array, votes: Array) -> None:

@@ -1,6 +1,5 @@
 """Running a plan on Lightning, quietly and on any devices."""
 
-import logging
 import os
 import signal
 import sys
@@ -16,6 +15,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
+
+from stdyer._log import silenced
 
 from ._plan import Plan
 
@@ -114,15 +115,7 @@ def run(plan: Plan, hardware: Hardware, progress: bool | None) -> torch.device:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Hide Lightning's advice, none of which a user could act on."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
-            warnings.filterwarnings("ignore", message=".*LeafSpec")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with silenced("lightning.pytorch"), silenced("lightning.fabric"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        warnings.filterwarnings("ignore", message=".*LeafSpec")
+        yield

@@ -20,7 +20,7 @@ from stdyer._cluster import ConfidenceModel, fill_empty_domains, refine
 from stdyer._colors import domain_colors
 from stdyer._features import Inputs
 from stdyer._input import Source, Tissue, read_tissue
-from stdyer._log import logger
+from stdyer._log import logger, silenced
 from stdyer._train import Hardware, Schedule, TrainingSet, encode_units
 from stdyer._utils import Array, Seed, check_count
 from stdyer.module import DomainModule
@@ -133,7 +133,8 @@ class DomainModel(BaseModelClass):
         groups = {"section": library_key, "section_batch": batch_key}
         fields += [CategoricalObsField(name, key) for name, key in groups.items() if key]
         manager = AnnDataManager(fields=fields, setup_method_args=registry)
-        manager.register_fields(adata)
+        with silenced("scvi"):
+            manager.register_fields(adata)
         cls.register_manager(manager)
 
     @abstractmethod
