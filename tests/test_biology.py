@@ -25,7 +25,7 @@ def test_planted_markers_come_first_and_scores_are_complete(method):
     domains(adata, method=method, library_key="section", refinement="none")
     st.tl.svg_ig(adata, max_units=1000 if method == "stdyer" else 30)
     probabilities, ranking = adata.obsm["domain_probabilities"], adata.uns["svg_ig"]
-    for column, domain in enumerate(adata.obs["domain"].cat.categories):
+    for domain in adata.obs["domain"].cat.categories:
         assert set(adata.var["marker_of"][ranking["names"][domain][:5]]) == {truth_of(adata, domain)}
         assert (ranking["directions"][domain][:5] == 1).all()
         assert (ranking["logfoldchanges"][domain][:5] > 1).all()

@@ -294,6 +294,12 @@ def _with_bad_rows(value):
         (None, {"learning_rate": -1}, ValueError, "learning_rate"),
         (None, {"radius": 1e5}, ValueError, "radius"),
         (None, {"radius": 1e-9}, ValueError, "radius"),
+        (
+            _set("obsp", "g", lambda a: sp.eye(900, k=1).tocsr()),
+            {"connectivity_key": "g", "radius": 9},
+            ValueError,
+            "either",
+        ),
         (None, {"stack": True}, ValueError, "several sections"),
         (None, {"key_added": "a/b"}, ValueError, "key_added"),
         (None, {"key_added": "spatial"}, ValueError, "would replace"),

@@ -15,7 +15,7 @@ from ._mixture import tied_gaussians
 class ConfidenceModel:
     """Predicts, from a unit's neighbourhood profile, how many of the starting mixtures would agree with its label.
 
-    `means` and `whitening` describe the domains, and `usual_distance` bounds the squared distance of most of their units.
+    `means` and `whitening` describe the domains, and `usual_distance` bounds the squared distance of most units.
     """
 
     weights: Array

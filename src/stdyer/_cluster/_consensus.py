@@ -14,7 +14,7 @@ from sklearn.neighbors import kneighbors_graph
 
 from stdyer._utils import Array, group_means, thread_map
 
-from ._mixture import fit_mixture, kmeans, merge_clusters, one_hot, tied_gaussians
+from ._mixture import fit_mixture, kmeans, merge_clusters, one_hot, squared_distances, tied_gaussians
 
 Start: TypeAlias = Literal["consensus", "mixture", "community"]
 
@@ -24,6 +24,7 @@ _KEPT_SHARE = 0.3
 _SCORE_WEIGHTS = (1, 0.7, 0.7)
 _PRIOR_PER_NEIGHBOR = 1 / 12
 _TEMPER = 0.4
+_DISTINCT = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Profiles:
         units, slots = np.nonzero((labels[self.links] == labels[:, None]) & (self.links >= 0))
         alike = sp.coo_array((np.ones(len(units)), (units, self.links[units, slots])), (len(labels), len(labels)))
         pieces = np.bincount(connected_components(alike, directed=False)[1]) / len(labels)
-        return -np.linalg.slogdet(spread)[1], explained_variance(self.own, labels, n_domains), pieces @ np.log(pieces)
+        simplicity = float(pieces @ np.log(pieces))
+        return -np.linalg.slogdet(spread)[1], explained_variance(self.own, labels, n_domains), simplicity
 
 
 @dataclass(frozen=True)
@@ -122,8 +124,8 @@ def start_labels(
             labels = first
         return labels, profiles.merits(labels, n_domains)
 
-    candidates, fits = zip(*thread_map(candidate, zip(recipes, rng.spawn(len(recipes)), strict=True)), strict=True)
-    scores = (fits - np.mean(fits, axis=0)) / (np.std(fits, axis=0) + 1e-12) @ _SCORE_WEIGHTS
+    candidates, merits = zip(*thread_map(candidate, zip(recipes, rng.spawn(len(recipes)), strict=True)), strict=True)
+    scores = (merits - np.mean(merits, axis=0)) / (np.std(merits, axis=0) + 1e-12) @ _SCORE_WEIGHTS
     ranked = [candidates[index] for index in np.argsort(-scores)]
     labels = one_hot(ranked[0], n_domains)
     for _ in range(2):
@@ -132,7 +134,7 @@ def start_labels(
         labels = 0.45 * labels + 0.55 * one_hot(ranked[0], n_domains)
     votes = _vote(ranked, labels)
     if warm:
-        _regrow_small_domains(profiles.fine, labels, votes)
+        _regrow_small_domains(profiles, labels, votes)
     return Consensus(labels, votes)
 
 
@@ -141,13 +143,16 @@ def small_domain_share(n_domains: int) -> float:
     return 0.16 / n_domains
 
 
-def _regrow_small_domains(fine: Array, labels: Array, votes: Array) -> None:
+def _regrow_small_domains(profiles: Profiles, labels: Array, votes: Array) -> None:
     """Smoothing and the tempered weights wear small and scattered domains down. Give them their units back."""
     n_domains = labels.shape[1]
     hard = labels.argmax(axis=1)
     sizes = np.bincount(hard, minlength=n_domains)
-    sharp = fit_mixture(temper(fine), hard, n_domains, shrinkage=0.01, n_steps=4)
-    claimed = (sizes < small_domain_share(n_domains) * len(hard))[sharp.argmax(axis=1)]
+    sharp = fit_mixture(temper(profiles.fine), hard, n_domains, shrinkage=0.01, n_steps=4)
+    # Only a domain that stays distinct may grow. Otherwise it would spread along the rim between two others.
+    means = group_means(profiles.own, sharp.argmax(axis=1), n_domains)
+    distinct = np.sort(squared_distances(means, means), axis=1)[:, 1] > _DISTINCT
+    claimed = (distinct & (sizes < small_domain_share(n_domains) * len(hard)))[sharp.argmax(axis=1)]
     claimed &= (np.bincount(hard[claimed], minlength=n_domains) < sizes)[hard]
     labels[claimed] = votes[claimed] = sharp[claimed]
 

@@ -2,7 +2,7 @@
 
 from ._dynamic import DynamicGraph, incoming_edges, rewire
 from ._spatial import MAX_NEIGHBORS, Space, nearest_among, user_table
-from ._windows import choose_n_neighbors, steer, with_self, window_mean
+from ._windows import choose_n_neighbors, steer, window_mean, with_self
 
 __all__ = [
     "MAX_NEIGHBORS",

@@ -74,7 +74,9 @@ class Space:
             found = KNNBuilder(n_neighs=k).build(points)[0].indices
             # squidpy stores a zero for each unit's edge to itself, and orders rows by index.
             found = found.reshape(len(rows), -1)[: len(core)]
-            squares = sum((axis[found] - axis[: len(core), None]) ** 2 for axis in np.ascontiguousarray(points.T))
+            squares = np.zeros(found.shape)
+            for axis in np.ascontiguousarray(points.T):
+                squares += (axis[found] - axis[: len(core), None]) ** 2
             squares[found == np.arange(len(core))[:, None]] = np.inf
             order = np.argsort(squares, axis=1)[:, :k]
             near = np.take_along_axis(squares, order, axis=1) <= max_length**2

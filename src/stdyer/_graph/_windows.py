@@ -5,7 +5,7 @@ import scipy.sparse as sp
 
 from stdyer._utils import Array
 
-_SIZES = np.array([4, 6, 8, 12, 18, 27, 36])
+_SIZES = np.array([4, 6, 8, 12, 18])
 _TOLERATED_BLUR = 0.25
 _MAX_SIGNAL_LOSS = 0.12
 _ELONGATION = 1.0

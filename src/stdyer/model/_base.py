@@ -106,6 +106,8 @@ class DomainModel(BaseModelClass):
         self._rng = rng
         self._prediction: Prediction | None = None
         self._model_summary_string = f"{type(self).__name__} model with {self.settings}"
+        if self.source.connectivity_key and (options.get("n_neighbors") or options.get("radius")):
+            raise ValueError("`n_neighbors` and `radius` build a graph, but `connectivity_key` names one. Pass either.")
         if self._tissue is not None:
             self._check_size(self._tissue)
 
@@ -270,8 +272,6 @@ class DomainModel(BaseModelClass):
         if self.n_domains is not None:
             check_count("n_domains", self.n_domains, 2, min(MAX_DOMAINS, tissue.n_units))
         s = self.settings
-        if tissue.user_graph is not None and s.radius is not None:
-            raise ValueError("Got both `connectivity_key` and `radius`, which builds a graph. Pass one.")
         values_per_unit = 3 * s.n_factors + (s.n_neighbors or 18) + s.n_latent + 3 * (self.n_domains or 10) + 20
         check_memory(4 * values_per_unit * tissue.n_units, f"Labelling {tissue.n_units} units")
 

@@ -180,7 +180,7 @@ def _build_graph(tissue: Tissue, settings: Settings) -> tuple[Space | None, Arra
     source = tissue.source
     if tissue.user_graph is not None:
         return None, user_table(tissue.user_graph, tissue.layout, str(source.connectivity_key))
-    width = settings.n_neighbors or _MAX_CHOSEN_NEIGHBORS * (2 if source.stack else 1)
+    width = settings.n_neighbors or _MAX_CHOSEN_NEIGHBORS
     space = Space(tissue.layout, width, radius=settings.radius, stack=source.stack)
     return space, space.table()
 
@@ -228,8 +228,10 @@ def _profiles(prepared: Prepared, projection: Projection, coords: Array, units: 
     links = nearest_among(coords[units], prepared.tissue.layout.sections[units], _N_LINKS)
     centre = factors[units].mean(axis=0)
     own = factors[units] - centre
+    # Sections never line up exactly, which already blurs the layers of a stack.
+    size = 0.75 * k if prepared.tissue.source.stack else k
     steered = [
-        window_mean(factors, with_self(units, along[:, : max(1, round(scale * k))])) - centre for scale in _SCALES
+        window_mean(factors, with_self(units, along[:, : max(1, round(scale * size))])) - centre for scale in _SCALES
     ]
     fine = window_mean(factors, with_self(units, table[units, :_N_FINE])) - centre
     return Profiles(own / projection.scale, fine, smooth[units] - centre, steered, links, k)

@@ -19,7 +19,7 @@ class Settings:
     Parameters
     ----------
     n_neighbors
-        Neighbours of each unit. By default 4 to 18 (36 in a stack), chosen from the data.
+        Neighbours of each unit. By default 4 to 18, chosen from the data.
     radius
         Use all units within this distance instead, in the units of the coordinates.
     n_genes

@@ -8,9 +8,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from stdyer._input import Data, get_labels, get_table
 from stdyer._results import category_colors, get_record, result_layout
+from stdyer._utils import Array
 
 from ._drawing import AxesLike, add_legend, panels
-from stdyer._utils import Array
 
 _TERM_TITLES = {"kl_z": "KL of the embedding", "kl_y": "KL of the domain"}
 

@@ -86,7 +86,7 @@ def transfer_domains(
         names = _name_all(current_names(fitted, key))
         own_colors = stored_colors(fitted, key) or {}
         fallback = dict(zip(names, model._fit.colors.tolist(), strict=True))
-        colors = [own_colors.get(name, fallback[name]) for name in names.categories]
+        colors = [str(own_colors.get(name, fallback[name])) for name in names.categories]
 
     source = replace(
         model.source,
