@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 import zipfile
@@ -56,6 +57,15 @@ def test_results_survive_files(fitted, tmp_path, suffix):
     st.tl.transfer_domains(back, back, key_added="again")
     assert list(back.obs["again"]) == list(fitted.obs["domain"])
     assert len(st.pl.history(back)) == 4
+
+
+def test_a_model_of_format_1_still_loads(tmp_path):
+    stored = json.loads((Path(__file__).parent / "format_1.json").read_text())
+    np.savez(tmp_path / "model.npz", **{name: np.array(*array) for name, array in stored["model"].items()})
+    adata = ad.AnnData(np.array(stored["counts"]), obsm={"spatial": np.array(stored["spatial"])})
+    adata.var_names = stored["genes"]
+    model = st.model.StDyer.load(tmp_path, adata)
+    np.testing.assert_allclose(model.predict(soft=True), stored["probabilities"], atol=1e-3)
 
 
 class _Trap:

@@ -13,7 +13,7 @@ import pytest
 import scanpy as sc
 import squidpy as sq
 import torch
-from helpers import QUICK, ari, domains, keys, others_may_warn, run
+from helpers import QUICK, ari, best_f1, domains, keys, others_may_warn, run
 from sklearn.metrics import roc_auc_score
 
 import stdyer as st
@@ -129,6 +129,13 @@ def test_a_second_fit_removes_what_is_stale(fitted):
     domains(fitted, 3)
     assert len(fitted.uns["domain_colors"]) == 3
     assert not [name for part in keys(fitted) for name in part if "svg_ig" in name or "border" in name]
+
+
+def test_large_data_is_fitted_on_samples_and_labelled_in_full():
+    adata = st.datasets.simulate(120_000, 5, pattern="blobs", n_genes=60, depth=60, rare_share=0.003)
+    labels = domains(adata, 5, steps_per_round=30)
+    assert ari(adata.obs["truth"], labels) > 0.95
+    assert best_f1(adata.obs["truth"] == "D4", labels) > 0.8
 
 
 def test_what_cannot_fit_is_refused_at_once(adata, monkeypatch):

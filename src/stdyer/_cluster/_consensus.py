@@ -117,9 +117,8 @@ def start_labels(
             first = merge_clusters(view, kmeans(view, min(3 * n_domains, len(view)), seed), n_domains)
         else:
             first = kmeans(view, n_domains, seed, n_steps=3)
-        labels = fit_mixture(view, first, n_domains, shrinkage=shrinkage, prior_power=profiles.prior_power).argmax(
-            axis=1
-        )
+        memberships = fit_mixture(view, first, n_domains, shrinkage=shrinkage, prior_power=profiles.prior_power)
+        labels = memberships.argmax(axis=1)
         if len(np.unique(labels)) < n_domains:
             labels = first
         return labels, profiles.merits(labels, n_domains)
@@ -130,7 +129,7 @@ def start_labels(
     labels = one_hot(ranked[0], n_domains)
     for _ in range(2):
         labels = _vote(ranked[: round(_KEPT_SHARE * len(ranked))], labels)
-    if len(np.unique(labels.argmax(axis=1))) < n_domains:
+    if len(np.unique(labels.argmax(axis=1))) < n_domains:  # The vote lost a domain, so the best mixture decides.
         labels = 0.45 * labels + 0.55 * one_hot(ranked[0], n_domains)
     votes = _vote(ranked, labels)
     if warm:

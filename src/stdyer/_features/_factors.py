@@ -68,11 +68,12 @@ class Projection:
 
 def sample_patches(table: Array, n_genes: int, rng: np.random.Generator) -> Array:
     """Ascending rows to fit on: all of a small input, or scattered neighbourhoods of a large one."""
-    size = int(np.clip(40_000_000 // n_genes, 25_000, 100_000))
+    size = int(np.clip(20_000_000 // n_genes, 25_000, 50_000))
     rows = np.arange(len(table))
     if len(rows) <= size:
         return rows
-    seeds = subsample(rows, size // (table.shape[1] + 1), rng)
+    degree = (table[:: len(rows) // 1000] >= 0).sum(axis=1).mean()
+    seeds = subsample(rows, size // (round(degree) + 1), rng)
     patches = np.unique(with_self(seeds, table[seeds]))
     return patches[patches >= 0]
 

@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from stdyer._input import Matrix
-from stdyer._utils import Array
+from stdyer._utils import Array, subsample
 
 from ._values import ValueKind, smallest_per_row
 
@@ -21,6 +21,7 @@ _CONTROL = re.compile(
 _MIN_DETECTIONS = 3
 _MAX_Z_SCORE = 10
 _MIN_OVERLAP = 0.5
+_MAX_ROWS = 25_000
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class GeneReader:
 def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int) -> GeneSpace:
     """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
     names, repeats = _identities(matrix)
-    rows = rows[np.diff(rows.indptr) > 0] if kind.is_expression else rows
+    filled = np.flatnonzero(np.diff(rows.indptr) > 0) if kind.is_expression else np.arange(rows.shape[0])
+    rows = rows[subsample(filled, _MAX_ROWS, np.random.default_rng(0))]
     columns = np.arange(matrix.shape[1])
     if matrix.genes is not None:
         mean, std = _moments(rows)

@@ -1,6 +1,7 @@
 """Feeding a network with windows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from stdyer._cluster import Profiles
 from stdyer._features import Inputs
 from stdyer._graph import with_self
 from stdyer._input import Layout
-from stdyer._utils import Array, blocks
+from stdyer._utils import Array, blocks, thread_map
 
 _BLOCK_VALUES = 2**21
 # Too few rows leave matrix products inefficient, however wide the input.
@@ -39,7 +40,6 @@ def window_tensors(inputs: Inputs, units: Array, neighbors: Array) -> dict[str, 
     return {"x": torch.from_numpy(inputs.rows(windows)), "mask": torch.from_numpy(windows >= 0)}
 
 
-@torch.no_grad()
 def encode_units(
     network: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
     device: torch.device,
@@ -49,11 +49,31 @@ def encode_units(
 ) -> list[Array]:
     """Each output of `network` for the windows of `units`, or of all units."""
     units = np.arange(len(table), dtype=np.int32) if units is None else units
-    outputs: list[Array] = []
-    for block in blocks(len(units), max(_MIN_BLOCK_UNITS, _BLOCK_VALUES // (inputs.width * (table.shape[1] + 1)))):
+    size = max(_MIN_BLOCK_UNITS, _BLOCK_VALUES // (inputs.width * (table.shape[1] + 1)))
+
+    @torch.no_grad()
+    def encode(block: slice) -> list[Array]:
         tensors = window_tensors(inputs, units[block], table[units[block]])
-        results = network(tensors["x"].to(device), tensors["mask"].to(device))
-        outputs = outputs or [np.empty((len(units), result.shape[1]), np.float32) for result in results]
-        for output, result in zip(outputs, results, strict=True):
-            output[block] = result.cpu().numpy()
+        return [result.cpu().numpy() for result in network(tensors["x"].to(device), tensors["mask"].to(device))]
+
+    outputs = [np.empty((len(units), result.shape[1]), np.float32) for result in encode(slice(1))]
+
+    def fill(block: slice) -> None:
+        for output, result in zip(outputs, encode(block), strict=True):
+            output[block] = result
+
+    # Threads that take whole blocks are faster than torch's own, which share each small operation.
+    with torch_threads(1):
+        thread_map(fill, blocks(len(units), size))
     return outputs
+
+
+@contextmanager
+def torch_threads(n_threads: int) -> Iterator[None]:
+    """Run torch's operations on this many threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(n_threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

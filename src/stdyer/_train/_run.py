@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from stdyer._log import silenced
 
+from ._batches import torch_threads
 from ._plan import Plan
 
 _SMALL_NETWORK = 50_000
@@ -89,14 +90,13 @@ def run(plan: Plan, hardware: Hardware, progress: bool | None) -> torch.device:
         limit_val_batches=0,
         use_distributed_sampler=False,
     )
-    n_threads, on_interrupt = torch.get_num_threads(), signal.getsignal(signal.SIGINT)
+    on_interrupt = signal.getsignal(signal.SIGINT)
     forks = getattr(trainer.strategy.launcher, "is_interactive_compatible", False)
     # Forked children deadlock on the parent's threads. A small network gains nothing from threads, and on a busy
     # machine they slow it tenfold.
-    if forks or sum(parameter.numel() for parameter in plan.parameters()) < _SMALL_NETWORK:
-        torch.set_num_threads(1)
+    alone = forks or sum(parameter.numel() for parameter in plan.parameters()) < _SMALL_NETWORK
     try:
-        with _quiet():
+        with _quiet(), torch_threads(1 if alone else torch.get_num_threads()):
             trainer.fit(plan)
     except SystemExit as stop:
         # Lightning turns Ctrl-C into an exit, and then ignores the next one.
@@ -104,7 +104,6 @@ def run(plan: Plan, hardware: Hardware, progress: bool | None) -> torch.device:
             raise KeyboardInterrupt from None
         raise
     finally:
-        torch.set_num_threads(n_threads)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, on_interrupt)
         plan.trainer = None  # The two refer to each other, which would keep the data alive.

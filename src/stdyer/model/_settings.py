@@ -54,7 +54,7 @@ class Settings:
     n_latent: int = 16
     start: Start = "consensus"
     refinement: Refinement = "vote"
-    max_training_units: int | None = 20_000
+    max_training_units: int | None = 16_000
     steps_per_round: int | None = 50
     batch_size: int = 256
     learning_rate: float = 1e-2
