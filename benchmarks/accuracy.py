@@ -19,7 +19,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no_network": {},
     "mean_pooling": {"attention": False},
     "fixed_graph": {"dynamic_graph": "fixed"},
-    "random_graph": {"dynamic_graph": "random"},
+    "nearest_graph": {"dynamic_graph": "nearest"},
     "soft_graph": {"dynamic_graph": "soft"},
     "rewired_encoder": {"rewire_encoder": True},
     "no_neighbor_loss": {"neighbor_weight": 0},
