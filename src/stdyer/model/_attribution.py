@@ -50,7 +50,7 @@ def attribute(
         for block in blocks(len(own), max(1, _BLOCK_VALUES // (own.shape[1] * genes.width))):
             z = genes.rows(np.searchsorted(rows, own[block]))
             z[prepared.empty[own[block]]] = 0
-            x = torch.from_numpy(z if weights is None else z @ weights).to(model.device)
+            x = torch.from_numpy(z if weights is None else np.tensordot(z, weights, 1)).to(model.device)
             mask = torch.from_numpy(own[block] >= 0).to(model.device)
             gradients = explainer.attribute(
                 x.requires_grad_(),
@@ -59,7 +59,11 @@ def attribute(
                 internal_batch_size=max(len(x), _BLOCK_VALUES // x[0].numel()),
             )
             slopes = gradients.detach().cpu().numpy().astype(np.float32)
-            scores[domain] += np.einsum("usg,usg->g", z, slopes if weights is None else slopes @ weights.T) / len(own)
+            slopes[np.abs(slopes) < 1e-20] = 0  # Denormal numbers are slow.
+            if weights is None:
+                scores[domain] += np.einsum("usg,usg->g", z, slopes) / len(own)
+            else:
+                scores[domain] += (np.tensordot(z, slopes, ([0, 1], [0, 1])) * weights).sum(axis=1) / len(own)
             z_scores[domain] += z[:, 0].sum(axis=0) / len(own)
             with torch.no_grad():
                 change[domain] += float((output(x, mask, domain) - output(0 * x, mask, domain)).sum()) / len(own)
