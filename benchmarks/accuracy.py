@@ -39,10 +39,10 @@ def warm_start(adata: Any, n_domains: int, seed: int) -> np.ndarray:
     """The consensus of the mixtures on the factors, with no network at all."""
     from stdyer._cluster import start_labels
     from stdyer._input import Source, read_tissue
-    from stdyer.model._prepare import fit_preparation
+    from stdyer._prepare import prepare_training
 
     rng = np.random.default_rng(seed)
-    data = fit_preparation(read_tissue(adata, Source(**source(adata))), st.model.StDyerSettings(), rng)[2]
+    data = prepare_training(read_tissue(adata, Source(**source(adata))), st.model.StDyerSettings(), rng)[1]
     labels = np.zeros(adata.n_obs, int)
     labels[data.units] = start_labels("consensus", data.profiles, data.profiles.smooth, n_domains, rng).labels.argmax(1)
     return labels

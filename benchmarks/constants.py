@@ -29,8 +29,8 @@ PRICES = [0.12, 0.15, 0.18, 0.21, 0.24, 0.3]
 def starts(folder: Path, n_seeds: int, job: tuple[str, str, Any]) -> list[dict[str, Any]]:
     from stdyer._cluster import choose_n_domains
     from stdyer._input import Source, read_tissue
+    from stdyer._prepare import prepare_training
     from stdyer.model import StDyerSettings
-    from stdyer.model._prepare import fit_preparation
 
     file, constant, value = job
     adata, annotation = load(folder, file)
@@ -41,7 +41,7 @@ def starts(folder: Path, n_seeds: int, job: tuple[str, str, Any]) -> list[dict[s
             n_domains = int(panel(folder)["n_domains"][file])
             if name == "_PRICE":
                 rng = np.random.default_rng(seed)
-                data = fit_preparation(read_tissue(adata, Source(**source(adata))), StDyerSettings(), rng)[2]
+                data = prepare_training(read_tissue(adata, Source(**source(adata))), StDyerSettings(), rng)[1]
                 n_domains = choose_n_domains(None, data.profiles, rng)[0]
             score = ari(annotation, warm_start(adata, n_domains, seed))
             runs.append({"variant": f"{name}={value}", "file": file, "ari": score})

@@ -34,8 +34,8 @@ import stdyer as st
 
 TOOLS = ["stdyer", "backed", "model", "cli", "no_number", "srdgn", "baseline", "cellcharter", "nichepca", "banksy"]
 STAGES = {
-    "graph": "stdyer.model._prepare._build_graph",
-    "prepare": "stdyer.model._base.fit_preparation",
+    "graph": "stdyer._prepare._preparation._build_graph",
+    "prepare": "stdyer.model._base.prepare_training",
     "mixtures": "stdyer._train._stdyer.start_labels",
     "train": "stdyer.model._stdyer.run",
 }

@@ -6,9 +6,9 @@ from torch.distributions import Categorical, Normal, kl_divergence
 
 import stdyer as st
 from stdyer._input import Layout, Source, read_tissue
+from stdyer._prepare import prepare_training
 from stdyer._train import Schedule, SRDGNPlan, Stages, StDyerPlan
 from stdyer._train._srdgn import unit_positions
-from stdyer.model._prepare import fit_preparation
 from stdyer.module._srdgn import spatial_loss
 
 SCHEDULE = Schedule(3, 1, 16, 1e-3, 0, 0, False)
@@ -18,7 +18,7 @@ def training_set(**settings):
     adata = st.datasets.simulate(60, 3, n_genes=20)
     adata.obsm["spatial"][0] = 1e4  # A unit with no edges.
     settings = st.model.StDyerSettings(n_neighbors=5, **settings)
-    return fit_preparation(read_tissue(adata, Source()), settings, np.random.default_rng(0))[2]
+    return prepare_training(read_tissue(adata, Source()), settings, np.random.default_rng(0))[1]
 
 
 def batch(plan, positions):
@@ -39,7 +39,7 @@ def test_batch_losses_add_up_to_the_literal_sum_over_edges(features, rewired):
     data = training_set(features=features)
     module = scrambled(st.module.StDyerModule(data.inputs.width, 3, n_latent=4))
     module.domain_prior.copy_(torch.tensor([0.5, 0.3, 0.2]))
-    stages = Stages((1, 1, 1), "mixture", "random", 2, False, True, 0)
+    stages = Stages((1, 1, 1), "mixture", "random", 2, False, True, 0, 1)
     plan = StDyerPlan(module, data, SCHEDULE, stages, np.random.default_rng(0))
     graph = data.table
     if rewired:

@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from stdyer._colors import domain_colors
 from stdyer._input import Data, Layout, get_column, get_labels, get_table, read_layout
-from stdyer._utils import Array
+from stdyer._utils import Array, cross_count
 
 
 def check_target(adata: AnnData, key_added: str, inputs: Sequence[object] = ()) -> None:
@@ -68,9 +68,7 @@ def current_names(adata: AnnData, key: str) -> pd.Categorical:
     if f"{key}_probabilities" not in adata.obsm:
         raise KeyError(f"`obsm['{key}_probabilities']` is gone, so `obs[{key!r}]` cannot be matched to the model.")
     probabilities = np.asarray(adata.obsm[f"{key}_probabilities"])
-    known = labels.codes >= 0
-    counts = np.zeros((probabilities.shape[1], len(labels.categories)), int)
-    np.add.at(counts, (probabilities.argmax(axis=1)[known], labels.codes[known]), 1)
+    counts = cross_count(probabilities.argmax(axis=1), labels.codes, (probabilities.shape[1], len(labels.categories)))
     names = pd.Categorical.from_codes(np.where(counts.any(axis=1), counts.argmax(axis=1), -1), dtype=labels.dtype)
     if unmatched := [name for name in labels.categories if name not in names]:
         raise ValueError(

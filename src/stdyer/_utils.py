@@ -1,4 +1,4 @@
-"""Small array and threading helpers."""
+"""Small helpers for arrays, threads and checks."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import psutil
 import scipy.sparse as sp
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
@@ -59,8 +60,25 @@ def group_means(values: Array | sp.csr_array, codes: Array, n_groups: int) -> Ar
     return means.toarray() if sp.issparse(means) else means
 
 
+def cross_count(first: Array, second: Array, shape: tuple[int, int]) -> Array:
+    """How often each pair of codes occurs. Pairs with a missing code, -1, are left out."""
+    known = (first >= 0) & (second >= 0)
+    pairs = np.ravel_multi_index((first[known], second[known]), shape)
+    return np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape)
+
+
 def check_count(name: str, value: object, low: int, high: float = np.inf) -> None:
     """Refuse anything but a whole number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         bounds = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
         raise ValueError(f"`{name}` must be a whole number {bounds}, but is {value!r}.")
+
+
+def check_memory(n_bytes: float, task: str) -> None:
+    """Refuse work that cannot fit."""
+    available = psutil.virtual_memory().available
+    if n_bytes > available:
+        raise MemoryError(
+            f"{task} needs about {n_bytes / 1e9:.1f} GB, but {available / 1e9:.1f} GB are free. Fit on some of the "
+            "sections and label the others with `stdyer.tl.transfer_domains`."
+        )

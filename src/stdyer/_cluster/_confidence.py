@@ -8,7 +8,7 @@ from scipy.special import softmax
 from stdyer._graph import window_mean, with_self
 from stdyer._utils import Array, blocks, thread_map
 
-from ._mixture import tied_gaussians
+from ._mixture import one_hot, tied_gaussians
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ConfidenceModel:
     def fit(cls, profiles: Array, votes: Array, labels: Array) -> "ConfidenceModel":
         """Fit on the training units' smoothed factors, the mixtures' votes and the final labels."""
         weights, biases = tied_gaussians(profiles, votes, shrinkage=0.1).classifier()
-        domains = tied_gaussians(profiles, np.eye(votes.shape[1], dtype=np.float32)[labels], shrinkage=0.1)
+        domains = tied_gaussians(profiles, one_hot(labels, votes.shape[1]), shrinkage=0.1)
         whitening = np.linalg.inv(np.linalg.cholesky(domains.covariance)).T.astype(np.float32)
         distances = (((profiles - domains.means[labels]) @ whitening) ** 2).sum(axis=1)
         usual = [np.quantile(distances[labels == d], 0.9) if (labels == d).any() else 0 for d in range(votes.shape[1])]

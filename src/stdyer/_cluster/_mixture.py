@@ -1,6 +1,7 @@
 """Gaussian mixtures with one shared covariance (mclust's EEE), and ways to start them.
 
 scikit-learn's mixture can neither start from labels nor temper its weights, and a fit needs dozens of them.
+Its k-means and distances check their input and start threads on each call, which costs more than these small jobs.
 """
 
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ def kmeans(points: Array, n_clusters: int, rng: np.random.Generator, n_steps: in
     return labels
 
 
-def ward_costs(means: Array, sizes: Array) -> Array:
+def _ward_costs(means: Array, sizes: Array) -> Array:
     """The sum of squares that is lost by joining each pair of clusters."""
     costs = squared_distances(means, means) * sizes * sizes[:, None] / (sizes + sizes[:, None])
     np.fill_diagonal(costs, np.inf)
@@ -121,7 +122,7 @@ def merge_clusters(points: Array, labels: Array, n_clusters: int) -> Array:
     means = one_hot(labels, len(sizes)).T @ points / sizes[:, None]
     owner = np.arange(len(sizes))
     while len(sizes) > n_clusters:
-        costs = ward_costs(means, sizes)
+        costs = _ward_costs(means, sizes)
         kept, joined = sorted(np.unravel_index(costs.argmin(), costs.shape))
         means[kept] = np.average(means[[kept, joined]], axis=0, weights=sizes[[kept, joined]])
         sizes[kept] += sizes[joined]

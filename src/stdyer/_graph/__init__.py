@@ -2,7 +2,7 @@
 
 from ._dynamic import DynamicGraph, incoming_edges, rewire
 from ._spatial import MAX_NEIGHBORS, Space, nearest_among, user_table
-from ._windows import choose_n_neighbors, steer, window_mean, with_self
+from ._windows import choose_n_neighbors, positions_among, steer, window_mean, with_self
 
 __all__ = [
     "MAX_NEIGHBORS",
@@ -11,6 +11,7 @@ __all__ = [
     "choose_n_neighbors",
     "incoming_edges",
     "nearest_among",
+    "positions_among",
     "rewire",
     "steer",
     "user_table",

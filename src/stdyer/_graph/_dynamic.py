@@ -7,6 +7,8 @@ import scipy.sparse as sp
 
 from stdyer._utils import Array, blocks
 
+from ._windows import positions_among
+
 DynamicGraph: TypeAlias = Literal["random", "nearest", "soft", "fixed"]
 
 
@@ -71,8 +73,7 @@ def incoming_edges(table: Array, units: Array, neighbors: Array) -> sp.csr_array
 
     The graph is the whole of `table`, with the rows `units` replaced by `neighbors`.
     """
-    position = np.full(len(table) + 1, -1, np.int32)
-    position[units] = np.arange(len(units))
+    position = positions_among(units, len(table))
     wanted = position >= 0
 
     def edges(rows: Array, lists: Array, active: Array | bool) -> tuple[Array, Array, Array]:

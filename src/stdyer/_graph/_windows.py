@@ -16,18 +16,20 @@ def with_self(units: Array, neighbors: Array) -> Array:
     return np.column_stack([units.astype(neighbors.dtype), neighbors])
 
 
-def averaging_matrix(windows: Array, n_units: int) -> sp.csr_array:
-    """The sparse matrix whose rows average over the windows."""
-    filled = windows >= 0
-    sizes = filled.sum(axis=1)
-    weights = np.repeat(1 / sizes.clip(1).astype(np.float32), sizes)
-    ends = np.concatenate([[0], np.cumsum(sizes)])
-    return sp.csr_array((weights, windows[filled], ends), shape=(len(windows), n_units))
+def positions_among(units: Array, n_units: int) -> Array:
+    """A look-up from a table's entries to positions in `units`. Other units and empty slots give -1."""
+    positions = np.full(n_units + 1, -1, np.int32)
+    positions[units] = np.arange(len(units))
+    return positions
 
 
 def window_mean(values: Array, windows: Array) -> Array:
     """The mean of `values` in each window, and zeros for an empty one."""
-    return averaging_matrix(windows, len(values)) @ values
+    filled = windows >= 0
+    sizes = filled.sum(axis=1)
+    weights = np.repeat(1 / sizes.clip(1).astype(np.float32), sizes)
+    ends = np.concatenate([[0], np.cumsum(sizes)])
+    return sp.csr_array((weights, windows[filled], ends), shape=(len(windows), len(values))) @ values
 
 
 def choose_n_neighbors(values: Array, units: Array, neighbors: Array) -> int:
@@ -59,9 +61,7 @@ def steer(coords: Array, units: Array, candidates: Array, contrast: Array) -> Ar
     form = np.linalg.solve(normal, terms.mT @ contrast[..., None])[..., 0]
 
     # One unit's estimate is noisy, so it is averaged with those of the candidates that have one.
-    position = np.full(len(coords) + 1, -1, np.int32)
-    position[units] = np.arange(len(units))
-    form = window_mean(form, position[with_self(units, candidates)])
+    form = window_mean(form, positions_among(units, len(coords))[with_self(units, candidates)])
 
     metric = np.zeros((len(units), n_axes, n_axes))
     metric[:, first, second] = metric[:, second, first] = form

@@ -2,36 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stdyer._cluster import Profiles
 from stdyer._features import Inputs
 from stdyer._graph import with_self
-from stdyer._input import Layout
 from stdyer._utils import Array, blocks, thread_map
 
 _BLOCK_VALUES = 2**21
 # Too few rows leave matrix products inefficient, however wide the input.
 _MIN_BLOCK_UNITS = 128
-
-
-@dataclass(frozen=True)
-class TrainingSet:
-    """The whole tissue, and the ascending `units` of it that training draws from.
-
-    `candidates` lists a wider circle of neighbours for each of these units, beginning with its row of `table`.
-    """
-
-    inputs: Inputs
-    table: Array
-    layout: Layout
-    units: Array
-    candidates: Array
-    profiles: Profiles
 
 
 def window_tensors(inputs: Inputs, units: Array, neighbors: Array) -> dict[str, Tensor]:

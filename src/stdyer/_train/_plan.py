@@ -11,10 +11,11 @@ import torch
 from scvi.train import TrainingPlan
 from torch import Tensor
 
+from stdyer._prepare import TrainingSet
 from stdyer._utils import Array
 from stdyer.module import DomainModule
 
-from ._batches import TrainingSet, encode_units
+from ._batches import encode_units
 
 _HISTORY_POINTS_PER_ROUND = 10
 

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from stdyer._features import GeneInputs
 from stdyer._input import Layout
+from stdyer._prepare import TrainingSet
 from stdyer._utils import Array
 from stdyer.module import SRDGNModule
 
-from ._batches import TrainingSet, window_tensors
+from ._batches import window_tensors
 from ._plan import Plan, Schedule
 
 

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from stdyer._cluster import Start, small_domain_share, start_labels, tied_gaussians
 from stdyer._graph import DynamicGraph, incoming_edges, rewire, with_self
+from stdyer._prepare import TrainingSet
 from stdyer._utils import Array
 from stdyer.module import StDyerModule
 
-from ._batches import TrainingSet, window_tensors
+from ._batches import window_tensors
 from ._plan import Plan, Schedule
 
 _PRIOR_RATE = 0.1
@@ -32,6 +33,7 @@ class Stages:
     core_first: bool
     rewire_encoder: bool
     anchor_weight: float
+    kl_weight: float
 
 
 class StDyerPlan(Plan):
@@ -80,7 +82,8 @@ class StDyerPlan(Plan):
         if stage == 2:
             teaching = functional.cross_entropy(self.module.encode(batch["x"], batch["mask"])[0], batch["taught"])
             return {"loss": teaching, "teaching": teaching}
-        inference, _, output = self.module(batch, loss_kwargs={"gaussian_weight": float(stage == 3)})
+        gaussian_weight = self.stages.kl_weight if stage == 3 else 0.0
+        inference, _, output = self.module(batch, loss_kwargs={"gaussian_weight": gaussian_weight})
         terms = {"loss": output.loss, "reconstruction": output.reconstruction_loss["reconstruction_loss"].mean()}
         terms["kl_y"] = output.kl_local["kl_y"].mean()
         if stage == 3:

@@ -1,7 +1,8 @@
 """The methods as scvi-tools models."""
 
+from stdyer._settings import Settings, SRDGNSettings, StDyerSettings
+
 from ._base import DomainModel
-from ._settings import Settings, SRDGNSettings, StDyerSettings
 from ._srdgn import SRDGN
 from ._stdyer import StDyer
 

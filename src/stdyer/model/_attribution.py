@@ -8,10 +8,10 @@ from captum.attr import IntegratedGradients
 from torch import Tensor
 
 from stdyer._graph import with_self
+from stdyer._prepare import Prepared
 from stdyer._utils import Array, blocks
 
 from ._base import DomainModel
-from ._prepare import Prepared
 
 _BLOCK_VALUES = 2**22
 
@@ -32,12 +32,11 @@ def attribute(
     model: DomainModel, prepared: Prepared, members: list[Array], outputs: Array, n_steps: int
 ) -> Attribution:
     """Explain domain d at its units `members[d]`. `outputs[d]` marks the model's domains that make it up."""
-    projection = model._fit.preparation.projection
     windows = [with_self(units, prepared.table[units]) for units in members]
     rows = np.unique(np.concatenate(windows).clip(0))
-    genes = prepared.gene_inputs(projection.patterns, rows)
+    genes = prepared.gene_inputs(rows)
     # The projection is linear, so the chain rule carries gradients from the factors to the genes exactly.
-    weights = None if model.settings.reads_genes else projection.weights_for(prepared.reader)
+    weights = None if model.settings.reads_genes else prepared.preparation.projection.weights_for(prepared.reader)
     selector = torch.from_numpy(outputs[:, np.argsort(model._fit.order)]).to(model.device, torch.float32)
 
     def output(x: Tensor, mask: Tensor, domain: int) -> Tensor:

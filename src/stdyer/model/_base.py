@@ -21,13 +21,13 @@ from stdyer._colors import domain_colors
 from stdyer._features import Inputs
 from stdyer._input import Source, Tissue, read_tissue
 from stdyer._log import logger, silenced
-from stdyer._train import Hardware, Schedule, TrainingSet, encode_units
-from stdyer._utils import Array, Seed, check_count
+from stdyer._prepare import Preparation, Prepared, TrainingSet, apply_preparation, prepare_training
+from stdyer._settings import Settings
+from stdyer._train import Hardware, Schedule, encode_units
+from stdyer._utils import Array, Seed, check_count, check_memory
 from stdyer.module import DomainModule
 
 from . import _store
-from ._prepare import Preparation, Prepared, apply_preparation, check_memory, fit_preparation
-from ._settings import Settings
 
 MAX_DOMAINS = 200
 _MIN_UNITS = 10
@@ -164,7 +164,8 @@ class DomainModel(BaseModelClass):
         hardware.trainer()  # Refuses devices that do not exist before any work is done.
         self.is_trained_ = False
         rng = np.random.default_rng(self._rng)
-        preparation, prepared, data = fit_preparation(tissue, self.settings, rng)
+        prepared, data = prepare_training(tissue, self.settings, rng)
+        preparation = prepared.preparation
         if len(data.units) < max(_MIN_UNITS, self.n_domains or 0):
             raise ValueError(
                 f"Only {len(data.units)} units can be trained on, which is too few. Check that the units have counts, "
@@ -218,6 +219,13 @@ class DomainModel(BaseModelClass):
             model._adata, model._tissue = adata, read_tissue(adata, model.source)
         return model
 
+    @staticmethod
+    def _of_method(method: str) -> type["DomainModel"]:
+        kinds = {kind.method: kind for kind in DomainModel.__subclasses__()}
+        if method not in kinds:
+            raise ValueError(f"`method` must be one of {sorted(kinds)}, but is {method!r}.")
+        return kinds[method]
+
     def _to_arrays(self) -> dict[str, Any]:
         self._check_if_trained(warn=False)
         description = {"method": self.method, "settings": asdict(self.settings), "source": asdict(self.source)}
@@ -238,7 +246,7 @@ class DomainModel(BaseModelClass):
 
         try:
             description = json.loads(str(arrays["description"]))
-            kind = {kind.method: kind for kind in DomainModel.__subclasses__()}[description["method"]]
+            kind = cls._of_method(description["method"])
             model = kind(None, **description["settings"])
             model.source = Source(**description["source"])
             model._fit = _store.unflatten(Fit, arrays, "fit")
@@ -293,7 +301,7 @@ class DomainModel(BaseModelClass):
 
     def _predict_tissue(self, tissue: Tissue) -> Prediction:
         prepared = self._prepare(tissue)
-        probabilities, embedding = self._label(prepared, prepared.inputs(self._fit.preparation, self.settings))
+        probabilities, embedding = self._label(prepared, prepared.inputs(self.settings))
         return self._judge(prepared, probabilities.take(self._fit.order, axis=1), embedding)
 
     def _label(self, prepared: Prepared, inputs: Inputs) -> tuple[Array, Array]:

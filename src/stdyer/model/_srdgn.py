@@ -10,12 +10,13 @@ from torch import Tensor
 
 from stdyer._cluster import choose_n_domains, start_labels, tied_gaussians
 from stdyer._input import read_tissue
-from stdyer._train import Hardware, SRDGNPlan, TrainingSet, encode_units, run
+from stdyer._prepare import Prepared, TrainingSet
+from stdyer._settings import SRDGNSettings
+from stdyer._train import Hardware, SRDGNPlan, encode_units, run
+from stdyer._utils import check_memory
 from stdyer.module import SRDGNModule
 
 from ._base import DomainModel, Trained
-from ._prepare import Prepared, check_memory
-from ._settings import SRDGNSettings
 
 
 class SRDGN(DomainModel):
@@ -47,8 +48,7 @@ class SRDGN(DomainModel):
         def decode(x: Tensor, mask: Tensor) -> tuple[Tensor]:
             return (self.module.decoder(self.module.encode(x, mask)[1])[:, columns],)
 
-        inputs = prepared.inputs(self._fit.preparation, self.settings)
-        (values,) = encode_units(decode, self.device, inputs, prepared.table)
+        (values,) = encode_units(decode, self.device, prepared.gene_inputs(), prepared.table)
         values *= genes.std[columns]
         values += genes.mean[columns]
         if prepared.reader.kind.is_expression:

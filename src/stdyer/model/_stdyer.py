@@ -3,12 +3,12 @@
 import numpy as np
 
 from stdyer._cluster import choose_n_domains
-from stdyer._train import Hardware, Stages, StDyerPlan, TrainingSet, run
+from stdyer._prepare import N_FINE, Prepared, TrainingSet
+from stdyer._settings import StDyerSettings
+from stdyer._train import Hardware, Stages, StDyerPlan, run
 from stdyer.module import StDyerModule
 
 from ._base import DomainModel, Trained
-from ._prepare import Prepared
-from ._settings import StDyerSettings
 
 
 class StDyer(DomainModel):
@@ -40,7 +40,7 @@ class StDyer(DomainModel):
             n_hidden=s.n_hidden,
             n_latent=s.n_latent,
             attention=s.attention,
-            n_nearest=4 if s.fine_pooling else 0,
+            n_nearest=N_FINE if s.fine_pooling else 0,
             neighbor_weight=s.neighbor_weight,
         )
 
@@ -52,7 +52,9 @@ class StDyer(DomainModel):
         self._create_module(data.inputs.width, n_domains, rng)
         k = data.table.shape[1]
         n_core = min(k, s.n_core_neighbors or max(1, k // 3))
-        stages = Stages(s.rounds, s.start, s.dynamic_graph, n_core, s.core_first, s.rewire_encoder, s.anchor_weight)
+        stages = Stages(
+            s.rounds, s.start, s.dynamic_graph, n_core, s.core_first, s.rewire_encoder, s.anchor_weight, s.kl_weight
+        )
         schedule = self._schedule(sum(s.rounds), weight_decay=0, gradient_clip=5)
         plan = StDyerPlan(self.module, data, schedule, stages, rng)
         self.to_device(run(plan, hardware, progress))

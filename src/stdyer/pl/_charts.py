@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from stdyer._input import Data, get_labels, get_table
 from stdyer._results import category_colors, get_record, result_layout
-from stdyer._utils import Array
+from stdyer._utils import Array, cross_count
 
 from ._drawing import AxesLike, add_legend, panels
 
@@ -41,9 +41,8 @@ def composition(
     table = get_table(data, table_key)
     labels = get_labels(table, key)
     layout = result_layout(data, key, None, library_key, table_key)
-    counts = np.zeros((len(layout.section_names), len(labels.categories) + 1))
-    np.add.at(counts, (layout.sections, labels.codes), 1)
-    shares = counts[:, :-1] / counts.sum(axis=1, keepdims=True)
+    counts = cross_count(layout.sections, labels.codes, (len(layout.section_names), len(labels.categories)))
+    shares = counts / np.bincount(layout.sections)[:, None]
     colors = category_colors(table, key, labels, layout)
     height = max(1 + 0.28 * len(shares), 0.8 + 0.2 * min(len(colors), 17))
     (axes,) = panels(ax, 1, 1, (5, height), extra_width=1)

@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from stdyer._colors import further_colors
 from stdyer._input import Data, find_image, get_column, get_labels, get_table
 from stdyer._results import category_colors, result_layout
-from stdyer._utils import Array
+from stdyer._utils import Array, cross_count
 
 from ._drawing import MUTED, AxesLike, Canvas, add_colorbar, add_legend, panel_size, panels
 
@@ -147,9 +147,7 @@ def _by_value(title: str, column: pd.Series, shown: Array) -> _Coloring:
 
 def _matched(truth: pd.Categorical, labels: pd.Categorical, palette: list[str]) -> list[str]:
     """Each annotated region gets the colour of the domain that matches it best, or else a new one."""
-    both = (truth.codes >= 0) & (labels.codes >= 0)
-    overlap = np.zeros((len(truth.categories), len(palette)))
-    np.add.at(overlap, (truth.codes[both], labels.codes[both]), 1)
+    overlap = cross_count(truth.codes, labels.codes, (len(truth.categories), len(palette)))
     matches = dict(zip(*linear_sum_assignment(overlap, maximize=True), strict=True))
     spare = further_colors(palette)
     return [palette[matches[region]] if region in matches else next(spare) for region in range(len(overlap))]

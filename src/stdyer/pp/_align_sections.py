@@ -9,10 +9,10 @@ import pandas as pd
 
 from stdyer._input import Data, Source, copy_data, get_table, read_tissue
 from stdyer._log import logger
+from stdyer._prepare import fit_preparation
 from stdyer._results import check_target
+from stdyer._settings import StDyerSettings
 from stdyer._utils import Seed
-from stdyer.model import StDyerSettings
-from stdyer.model._prepare import fit_preparation
 
 from ._registration import Section, register
 
@@ -76,7 +76,7 @@ def align_sections(
             f"{len(rows)}, the smallest with {min(map(len, rows))} units."
         )
     rng = np.random.default_rng(rng)
-    prepared = fit_preparation(tissue, StDyerSettings(), rng)[1]
+    prepared = fit_preparation(tissue, StDyerSettings(), rng)[0]
 
     aligned = layout.coords.copy()
     fixed = Section(aligned[rows[0], :2], prepared.profiles(rows[0]))

@@ -9,12 +9,11 @@ import numpy as np
 from stdyer._input import Data, Source, Tissue, copy_data, get_table, read_tissue
 from stdyer._log import logger
 from stdyer._results import check_target
-from stdyer._utils import Array, Seed
-from stdyer.model import SRDGN, DomainModel, StDyer
+from stdyer._utils import Array, Seed, cross_count
+from stdyer.model import DomainModel
 
 from ._record import record_prediction
 
-_MODELS: dict[str, type[DomainModel]] = {model.method: model for model in (StDyer, SRDGN)}
 _ONE_BATCH_SHARE = 0.95
 
 
@@ -111,13 +110,12 @@ def spatial_domains(
     >>> list(adata.obs["domain"].cat.categories)
     ['0', '1', '2']
     """
-    if method not in _MODELS:
-        raise ValueError(f"`method` must be one of {list(_MODELS)}, but is {method!r}.")
+    model_type = DomainModel._of_method(method)
     started = time.perf_counter()
     check_target(get_table(data, table_key), key_added, [use_rep, spatial_key, library_key, batch_key])
     source = Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, bool(stack))
     tissue = read_tissue(data, source, table_key)
-    model = _MODELS[method](tissue, n_domains, rng=rng, **options)
+    model = model_type(tissue, n_domains, rng=rng, **options)
     logger.info(f"finding domains in {tissue.n_units} units of {len(tissue.layout.section_names)} section(s)")
     model.train(accelerator=accelerator, devices=devices, num_nodes=num_nodes, strategy=strategy, progress=progress)
     prediction = model._predict()
@@ -136,8 +134,8 @@ def spatial_domains(
 def _report_private_domains(tissue: Tissue, probabilities: Array) -> None:
     if len(tissue.batch_names) < 2:
         return
-    counts = np.zeros((probabilities.shape[1], len(tissue.batch_names)))
-    np.add.at(counts, (probabilities.argmax(axis=1), tissue.batches), 1)
+    shape = probabilities.shape[1], len(tissue.batch_names)
+    counts = cross_count(probabilities.argmax(axis=1), tissue.batches, shape)
     # As shares of each batch, so that a large batch does not seem to own every domain.
     shares = counts / counts.sum(axis=0)
     for domain in np.flatnonzero(shares.max(axis=1) > _ONE_BATCH_SHARE * shares.sum(axis=1)):

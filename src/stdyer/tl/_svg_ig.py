@@ -97,7 +97,7 @@ def svg_ig(
     present = prepared.reader.columns >= 0
     columns, scores = prepared.reader.columns[present], found.scores[:, present].astype(np.float32)
     differences, fold_changes = _contrasts(
-        found.z_scores, np.array(list(map(len, domains))), model._fit.preparation.genes
+        found.z_scores, np.array(list(map(len, domains))), prepared.preparation.genes
     )
     directions = np.where(differences[:, present] > 0, 1, -1).astype(np.int8)
     ranks = np.lexsort((-scores, ~((scores > 0) & (directions > 0))))[:, :n_genes]

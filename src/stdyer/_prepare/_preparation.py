@@ -1,12 +1,10 @@
-"""From checked tissue to what a network reads: the graph, and batch-corrected features."""
+"""The graph and the batch-corrected features: fitted once, then applied to any tissue."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import scipy.sparse as sp
 
-from stdyer._cluster import Profiles
 from stdyer._features import (
     FactorInputs,
     GeneInputs,
@@ -23,18 +21,12 @@ from stdyer._features import (
     recognise,
     sample_patches,
 )
-from stdyer._graph import Space, choose_n_neighbors, nearest_among, steer, user_table, window_mean, with_self
+from stdyer._graph import Space, choose_n_neighbors, positions_among, user_table, window_mean, with_self
 from stdyer._input import Tissue
-from stdyer._train import TrainingSet
-from stdyer._utils import Array, blocks, group_rows, subsample, thread_map
-
-from ._settings import Settings
+from stdyer._settings import Settings
+from stdyer._utils import Array, blocks, check_memory, group_rows, subsample
 
 _MAX_CHOSEN_NEIGHBORS = 18
-_CANDIDATES_PER_NEIGHBOR = 3
-_SCALES = (2 / 3, 1, 4 / 3)
-_N_LINKS = 6
-_N_FINE = 4
 _UNITS_PER_BATCH = 4000
 
 
@@ -61,19 +53,20 @@ class Prepared:
     """
 
     tissue: Tissue
+    preparation: Preparation
     reader: GeneReader
     table: Array
     factors: Array
     empty: Array
     offsets: Array
-    is_fitted: bool
     trust: Array
+    is_fitted: bool
 
     def profiles(self, units: Array) -> Array:
         """The mean factors in the windows of `units`."""
         return window_mean(self.factors, with_self(units, self.table[units]))
 
-    def gene_inputs(self, patterns: Array, rows: Array | None = None) -> GeneInputs:
+    def gene_inputs(self, rows: Array | None = None) -> GeneInputs:
         """The genes of all units, or of the ascending `rows`."""
         matrix = self.tissue.matrix
         if rows is None:
@@ -82,19 +75,21 @@ class Prepared:
             values = self.reader(matrix.survey(rows).rows)
         chosen = slice(None) if rows is None else rows
         batches, factors = self.tissue.batches[chosen], self.factors[chosen]
+        patterns = self.preparation.projection.patterns
         return GeneInputs.corrected(values, self.reader.centre, batches, factors, patterns, bool(self.offsets.any()))
 
-    def inputs(self, preparation: Preparation, settings: Settings) -> Inputs:
+    def inputs(self, settings: Settings) -> Inputs:
         """What the network reads."""
-        if settings.reads_genes:
-            return self.gene_inputs(preparation.projection.patterns)
-        return FactorInputs(self.factors)
+        return self.gene_inputs() if settings.reads_genes else FactorInputs(self.factors)
 
 
 def fit_preparation(
     tissue: Tissue, settings: Settings, rng: np.random.Generator
-) -> tuple[Preparation, Prepared, TrainingSet]:
-    """Build the graph, fit the features, and choose the scale and the training units."""
+) -> tuple[Prepared, Array, Space | None]:
+    """Build the graph, fit the features and choose the scale.
+
+    Also returns the units to train on, and the spatial index unless the graph is the user's.
+    """
     space, table = _build_graph(tissue, settings)
     matrix = tissue.matrix
     rows = sample_patches(table, min(matrix.shape[1], settings.n_genes), rng)
@@ -109,9 +104,8 @@ def fit_preparation(
     if kind.is_expression:
         seen = np.diff(values.indptr) > 0
         rows, values = rows[seen], values[seen]
-    position = np.full(len(table) + 1, -1, np.int32)
-    position[rows] = np.arange(len(rows))
-    projection = fit_projection(values, position[table[rows]], tissue.batches[rows], settings.n_factors)
+    neighbors = positions_among(rows, len(table))[table[rows]]
+    projection = fit_projection(values, neighbors, tissue.batches[rows], settings.n_factors)
     del values
 
     factors, empty = projection.apply(matrix, reader)
@@ -128,18 +122,9 @@ def fit_preparation(
     if space is not None and settings.n_neighbors is None and settings.radius is None:
         weighted = factors * projection.agreement**0.25
         table = np.ascontiguousarray(table[:, : choose_n_neighbors(weighted, units, table[units])])
-        del weighted
-    candidates = table[units]
-    if space is not None and settings.radius is None:
-        wider = space.nearest(units, _CANDIDATES_PER_NEIGHBOR * table.shape[1])[:, table.shape[1] :]
-        candidates = np.hstack([candidates, np.where(empty[wider], -1, wider)])
-
     preparation = Preparation(genes, projection, table.shape[1], landmarks, means, offsets)
-    prepared = Prepared(tissue, reader, table, factors, empty, offsets, is_fitted=True, trust=np.ones(len(means)))
-    coords = tissue.layout.coords if space is None else space.coords
-    views = _profiles(prepared, projection, coords, units, candidates)
-    inputs = prepared.inputs(preparation, settings)
-    return preparation, prepared, TrainingSet(inputs, table, tissue.layout, units, candidates, views)
+    trust = np.ones(len(means))
+    return Prepared(tissue, preparation, reader, table, factors, empty, offsets, trust, is_fitted=True), units, space
 
 
 def apply_preparation(tissue: Tissue, preparation: Preparation, settings: Settings) -> Prepared:
@@ -163,17 +148,8 @@ def apply_preparation(tissue: Tissue, preparation: Preparation, settings: Settin
         offsets[~known] = find_offsets(unknown, preparation.landmarks)
         trust[~known] = [offset_trust(own, preparation.landmarks) for own in unknown]
     _shift(factors, offsets, tissue.batches, empty)
-    return Prepared(tissue, reader, table, factors, empty, offsets, bool(known.all() and same.any(axis=0).all()), trust)
-
-
-def check_memory(n_bytes: float, task: str) -> None:
-    """Refuse work that cannot fit."""
-    available = psutil.virtual_memory().available
-    if n_bytes > available:
-        raise MemoryError(
-            f"{task} needs about {n_bytes / 1e9:.1f} GB, but {available / 1e9:.1f} GB are free. Fit on some of the "
-            "sections and label the others with `stdyer.tl.transfer_domains`."
-        )
+    is_fitted = bool(known.all() and same.any(axis=0).all())
+    return Prepared(tissue, preparation, reader, table, factors, empty, offsets, trust, is_fitted)
 
 
 def _build_graph(tissue: Tissue, settings: Settings) -> tuple[Space | None, Array]:
@@ -210,28 +186,3 @@ def _shift(factors: Array, offsets: Array, batches: Array, empty: Array) -> None
         for rows in blocks(len(factors), 2**18):
             factors[rows] -= offsets[batches[rows]]
     factors[empty] = 0
-
-
-def _profiles(prepared: Prepared, projection: Projection, coords: Array, units: Array, candidates: Array) -> Profiles:
-    factors, table = prepared.factors, prepared.table
-    k = table.shape[1]
-    smooth = np.empty_like(factors)
-
-    def average(rows: slice) -> None:
-        smooth[rows] = prepared.profiles(np.arange(rows.start, rows.stop))
-
-    thread_map(average, blocks(len(table), 2**16))
-    contrast = np.concatenate(
-        [((smooth[candidates[rows]] - smooth[units[rows], None]) ** 2).sum(axis=2) for rows in blocks(len(units), 2048)]
-    )
-    along = steer(coords, units, candidates, contrast)
-    links = nearest_among(coords[units], prepared.tissue.layout.sections[units], _N_LINKS)
-    centre = factors[units].mean(axis=0)
-    own = factors[units] - centre
-    # Sections never line up exactly, which already blurs the layers of a stack.
-    size = 0.75 * k if prepared.tissue.source.stack else k
-    steered = [
-        window_mean(factors, with_self(units, along[:, : max(1, round(scale * size))])) - centre for scale in _SCALES
-    ]
-    fine = window_mean(factors, with_self(units, table[units, :_N_FINE])) - centre
-    return Profiles(own / projection.scale, fine, smooth[units] - centre, steered, links, k)

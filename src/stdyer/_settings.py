@@ -122,6 +122,8 @@ class StDyerSettings(Settings):
         Whether the attention reads the dynamic graph in training, as the neighbour loss does.
     anchor_weight
         How strongly the last stage holds q(y) to the starting labels.
+    kl_weight
+        The weight of the Gaussian KL terms in the last stage. Near 1, each domain shrinks to a point in the embedding.
     """
 
     paper: ClassVar[dict[str, Any]] = {
@@ -136,6 +138,7 @@ class StDyerSettings(Settings):
         "rewire_encoder": True,
         "start": "mixture",
         "anchor_weight": 0.0,
+        "kl_weight": 1.0,
         "refinement": "mlp",
         "rounds": (50, 10, 140),
         "steps_per_round": None,
@@ -156,6 +159,7 @@ class StDyerSettings(Settings):
     core_first: bool = False
     rewire_encoder: bool = False
     anchor_weight: float = 3.0
+    kl_weight: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
