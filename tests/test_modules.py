@@ -9,6 +9,7 @@ from stdyer._input import Layout, Source, read_tissue
 from stdyer._prepare import prepare_training
 from stdyer._train import Schedule, SRDGNPlan, Stages, StDyerPlan
 from stdyer._train._srdgn import unit_positions
+from stdyer.module._base import floored
 from stdyer.module._srdgn import spatial_loss
 
 SCHEDULE = Schedule(3, 1, 16, 1e-3, 0, 0, False)
@@ -77,6 +78,15 @@ def test_attention_equals_queries_keys_and_values_on_each_edge():
         scores = module.key(features) @ module.query(features[0]) / 5**0.5
         scores[0] += module.own_bonus[0]
         torch.testing.assert_close(pooled, scores.softmax(0) @ features)
+
+
+def test_hopeless_domains_keep_a_normal_probability_and_can_still_be_taught():
+    logits = torch.tensor([[0.0, -2, -95]], requires_grad=True)
+    probabilities = floored(logits).softmax(dim=1)
+    torch.testing.assert_close(probabilities, logits.softmax(dim=1))
+    assert probabilities.min() ** 2 > torch.finfo().tiny
+    (-probabilities[0, 2].log()).backward()
+    torch.testing.assert_close(logits.grad, probabilities.detach() - torch.tensor([0, 0, 1]))
 
 
 @pytest.mark.parametrize("term", ["reconstruction", "spatial", "detection"])

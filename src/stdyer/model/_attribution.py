@@ -58,7 +58,6 @@ def attribute(
                 internal_batch_size=max(len(x), _BLOCK_VALUES // x[0].numel()),
             )
             slopes = gradients.detach().cpu().numpy().astype(np.float32)
-            slopes[np.abs(slopes) < 1e-20] = 0  # Denormal numbers are slow.
             if weights is None:
                 scores[domain] += np.einsum("usg,usg->g", z, slopes) / len(own)
             else:

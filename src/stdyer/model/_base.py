@@ -307,7 +307,7 @@ class DomainModel(BaseModelClass):
     def _label(self, prepared: Prepared, inputs: Inputs) -> tuple[Array, Array]:
         def network(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
             logits, embedding = self.module.encode(x, mask)
-            return logits.clamp(min=logits.amax(dim=1, keepdim=True) - 50).softmax(dim=1), embedding
+            return logits.softmax(dim=1), embedding
 
         probabilities, embedding = encode_units(network, self.device, inputs, prepared.table)
         if prepared.is_fitted:

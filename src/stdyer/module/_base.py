@@ -9,6 +9,8 @@ import torch
 from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
 
+_LOGIT_RANGE = 25
+
 
 class DomainModule(BaseModuleClass):
     """A network that reads windows and gives each window's unit a domain and an embedding.
@@ -30,6 +32,14 @@ class DomainModule(BaseModuleClass):
 def attention_weights(scores: Tensor, mask: Tensor) -> Tensor:
     """The softmax of `scores` over the filled slots."""
     return scores.masked_fill(~mask, -torch.inf).softmax(dim=1)
+
+
+def floored(logits: Tensor) -> Tensor:
+    """Raise hopeless logits, and leave their gradients alone.
+
+    Their probabilities would otherwise be denormal numbers, which many CPUs multiply slowly.
+    """
+    return logits + (logits.amax(dim=1, keepdim=True) - _LOGIT_RANGE - logits).detach().clamp(min=0)
 
 
 def hidden_layers(sizes: Sequence[int]) -> nn.Sequential:

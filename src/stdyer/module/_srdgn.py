@@ -5,7 +5,7 @@ from scvi.module.base import LossOutput
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ._base import DomainModule, attention_weights, hidden_layers
+from ._base import DomainModule, attention_weights, floored, hidden_layers
 
 
 class SRDGNModule(DomainModule):
@@ -61,7 +61,7 @@ class SRDGNModule(DomainModule):
     def encode(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The mixture's logits, and the embedding."""
         z = self.inference(x, mask)["z"]
-        return functional.linear(z, self.mixture_weights, self.mixture_biases), z
+        return floored(functional.linear(z, self.mixture_weights, self.mixture_biases)), z
 
     def generative(self, z: Tensor) -> dict[str, Tensor]:
         """The reconstructed genes, and the logits of their being detected."""

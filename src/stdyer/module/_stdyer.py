@@ -9,7 +9,7 @@ from scvi.module.base import LossOutput
 from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 
-from ._base import DomainModule, attention_weights, hidden_layers
+from ._base import DomainModule, attention_weights, floored, hidden_layers
 
 
 class StDyerModule(DomainModule):
@@ -93,7 +93,7 @@ class StDyerModule(DomainModule):
     def encode(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of q(y), and the mean of q(z)."""
         context = self._context(x, mask)
-        logits = self.domain_head(context)
+        logits = floored(self.domain_head(context))
         latent = self.latent_head(context) + logits.softmax(dim=1) @ self.latent_shift
         return logits, latent.chunk(2, dim=1)[0]
 
@@ -105,7 +105,8 @@ class StDyerModule(DomainModule):
         context = self._context(x, mask)
         mean, log_std = (self.latent_head(context)[:, None] + self.latent_shift).chunk(2, dim=2)
         qz = Normal(mean, _std(log_std - 1), validate_args=False)
-        return {"log_qy": self.domain_head(context).log_softmax(dim=1), "qz": qz, "z": mean + qz.scale * noise[:, None]}
+        log_qy = floored(self.domain_head(context)).log_softmax(dim=1)
+        return {"log_qy": log_qy, "qz": qz, "z": mean + qz.scale * noise[:, None]}
 
     def generative(self, z: Tensor) -> dict[str, Normal]:
         """p(x|z) and p(z|y)."""
