@@ -149,6 +149,7 @@ def test_two_processes_agree_and_match_one(fitted, tmp_path, strategy):
         sys.executable, "fit.py", tmp_path, strategy, cwd=tmp_path, env=os.environ | {"MASTER_ADDR": "127.0.0.1"}
     )
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("stdyer: added") == 1
     np.testing.assert_array_equal(np.load(tmp_path / "graph0.npy"), np.load(tmp_path / "graph1.npy"))
     labels = np.load(tmp_path / "labels0.npy")
     if strategy == "ddp":

@@ -1,6 +1,7 @@
 """The package's logger."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ class _StderrHandler(logging.Handler):
 
 logger = logging.getLogger("stdyer")
 logger.addHandler(_StderrHandler())
+# Under DDP every process takes the same steps, so one of them speaks.
+logger.addFilter(lambda _: os.environ.get("LOCAL_RANK", "0") == "0")
 logger.propagate = False
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
