@@ -14,6 +14,7 @@ import scanpy as sc
 import squidpy as sq
 import torch
 from helpers import QUICK, ari, best_f1, domains, keys, others_may_warn, run
+from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 import stdyer as st
@@ -131,6 +132,29 @@ def test_a_second_fit_removes_what_is_stale(fitted):
     assert not [name for part in keys(fitted) for name in part if "svg_ig" in name or "border" in name]
 
 
+@pytest.mark.parametrize("container", ["memory", "view", "lazy"])
+def test_the_users_own_domains_are_kept(adata, tmp_path, container):
+    truth = adata.obs["truth"].to_numpy()
+    adata.obs["domain"], adata.obs["domain_old1"] = adata.obs["truth"], 1
+    adata.uns |= {"domain": "cortex", "domain_colors": ["red", "green", "blue", "black"]}
+    with others_may_warn():
+        adata.write_zarr(tmp_path / "a.zarr")
+        data = {"memory": adata, "view": adata[:], "lazy": ad.experimental.read_lazy(tmp_path / "a.zarr")}[container]
+    with pytest.warns(Warning) as caught:
+        domains(data)
+    assert any("kept as 'domain_old2'" in str(warning.message) for warning in caught)
+    np.testing.assert_array_equal(np.asarray(data.obs["domain_old2"]), truth)
+    assert (np.asarray(data.obs["domain_old1"]) == 1).all()
+    assert data.uns["domain_old2"] == "cortex"
+    assert list(data.uns["domain_old2_colors"]) == ["red", "green", "blue", "black"]
+
+
+def test_an_earlier_result_is_replaced_also_after_concatenation(fitted):
+    joined = ad.concat([fitted[:450], fitted[450:]])
+    domains(joined, 3)
+    assert not [name for part in keys(joined) for name in part if "_old" in name]
+
+
 def test_large_data_is_fitted_on_samples_and_labelled_in_full():
     adata = st.datasets.simulate(120_000, 5, pattern="blobs", n_genes=60, depth=60, rare_share=0.003)
     labels = domains(adata, 5, steps_per_round=30)
@@ -173,6 +197,19 @@ def test_scanpy_and_squidpy_run_on_the_result(fitted):
     assert fitted.obs.groupby("domain", observed=True)["dpt_pseudotime"].mean().idxmin() == first
     assert fitted.uns["paga"]["connectivities"].shape == (4, 4)
     assert (np.diag(enrichment) > 5).all()
+
+
+def test_pseudotime_on_the_embedding_follows_the_cortical_layers(real):
+    adata = ad.read_h5ad(real / "dlpfc_151673.h5ad")
+    adata = adata[adata.obs["annotation"].notna()].copy()
+    st.tl.spatial_domains(adata, 7)
+    depth = pd.factorize(adata.obs["annotation"].astype(str), sort=True)[0]
+    adata.uns["iroot"] = int(np.flatnonzero(depth == 0)[0])
+    with others_may_warn():
+        sc.pp.neighbors(adata, use_rep="X_domain")
+        sc.tl.diffmap(adata)
+        sc.tl.dpt(adata)
+    assert spearmanr(adata.obs["dpt_pseudotime"], depth).statistic > 0.85
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The fields that hold a result: writing them, and finding them again."""
 
 import re
+import warnings
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +13,15 @@ from anndata import AnnData
 from stdyer._colors import domain_colors
 from stdyer._input import Data, Layout, get_column, get_labels, get_table, read_layout
 from stdyer._utils import Array, cross_count
+
+_FIELDS = (
+    ("obs", "{}"),
+    ("obs", "{}_confidence"),
+    ("obsm", "X_{}"),
+    ("obsm", "{}_probabilities"),
+    ("uns", "{}"),
+    ("uns", "{}_colors"),
+)
 
 
 def check_target(adata: AnnData, key_added: str, inputs: Sequence[object] = ()) -> None:
@@ -36,6 +47,7 @@ def write_result(
 ) -> None:
     """Replace the result under `key`. `names` holds the name of each column of `probabilities`."""
     labels = pd.Categorical.from_codes(names.codes[probabilities.argmax(axis=1)], dtype=names.dtype)
+    _keep_foreign_fields(adata, key)
     adata.obs[key] = labels
     adata.obs[f"{key}_confidence"] = confidence
     adata.obsm[f"X_{key}"] = embedding
@@ -54,12 +66,33 @@ def write_result(
             adata.varm.pop(name, None)
 
 
+def _keep_foreign_fields(adata: AnnData, key: str) -> None:
+    """Copy what `key` names to a free name, unless it is an earlier result. It may be the user's own annotation."""
+
+    def fields(name: str) -> list[tuple[str, str]]:
+        return [(part, pattern) for part, pattern in _FIELDS if pattern.format(name) in getattr(adata, part)]
+
+    # Concatenating fitted sections drops `uns`, but keeps the embedding and the confidence.
+    found = fields(key)
+    if not found or _is_record(adata.uns.get(key)) or {("obs", "{}_confidence"), ("obsm", "X_{}")} <= set(found):
+        return
+    spare = next(name for number in count(1) if not fields(name := f"{key}_old{number}"))
+    warnings.warn(f"The data already had a {key!r} that is not a stdyer result. It is kept as {spare!r}.", stacklevel=5)
+    for part, pattern in found:
+        name = pattern.format(key)
+        value = get_column(adata, name, "key_added").array if part == "obs" else getattr(adata, part)[name]
+        getattr(adata, part)[pattern.format(spare)] = value
+
+
+def _is_record(entry: object) -> bool:
+    return isinstance(entry, dict) and "model" in entry
+
+
 def get_record(adata: AnnData, key: str) -> dict[str, Any]:
     """What a fit stored in `uns[key]`."""
-    record = adata.uns.get(key)
-    if not isinstance(record, dict) or "model" not in record:
+    if not _is_record(adata.uns.get(key)):
         raise KeyError(f"`uns[{key!r}]` holds no fitted model. Run `stdyer.tl.spatial_domains`, or pass its `key`.")
-    return record
+    return adata.uns[key]
 
 
 def current_names(adata: AnnData, key: str) -> pd.Categorical:

@@ -159,7 +159,7 @@ class StDyerSettings(Settings):
     core_first: bool = False
     rewire_encoder: bool = False
     anchor_weight: float = 3.0
-    kl_weight: float = 1.0
+    kl_weight: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
