@@ -1,4 +1,4 @@
-"""Known markers among the top genes, against a Wilcoxon test; completeness; and the outlines' coverage."""
+"""Known markers among the top genes, against a Wilcoxon test; completeness; pseudotime; and the outlines' coverage."""
 
 import time
 from functools import partial
@@ -40,6 +40,21 @@ def markers(folder: Path, job: tuple[str, int]) -> dict[str, Any]:
     return run
 
 
+def pseudotime(folder: Path, job: tuple[str, float, int]) -> dict[str, Any]:
+    """The rank correlation of cortical depth with diffusion pseudotime, rooted in the white matter."""
+    file, kl_weight, seed = job
+    adata, annotation = load(folder, file)
+    st.tl.spatial_domains(adata, 7, kl_weight=kl_weight, rng=seed, progress=False)
+    height = annotation.map({name: -rank for rank, name in enumerate(sorted(annotation.dropna().unique()))})
+    white = (annotation == "WM").to_numpy()
+    embedding = adata.obsm["X_domain"]
+    adata.uns["iroot"] = int(((embedding - embedding[white].mean(axis=0)) ** 2).sum(axis=1).argmin())
+    sc.pp.neighbors(adata, use_rep="X_domain")
+    sc.tl.diffmap(adata)
+    sc.tl.dpt(adata)
+    return {"kl_weight": kl_weight, "spearman": adata.obs["dpt_pseudotime"].corr(height.astype(float), "spearman")}
+
+
 def coverage(folder: Path, file: str) -> float:
     adata = load(folder, file)[0]
     st.tl.spatial_domains(adata, int(panel(folder)["n_domains"][file]), progress=False, **source(adata))
@@ -50,7 +65,11 @@ def coverage(folder: Path, file: str) -> float:
 if __name__ == "__main__":
     args = parser(__doc__).parse_args()
     sections = panel(args.data)
-    runs = in_workers(partial(markers, args.data), product(sections.query("group == 'dlpfc'").index, range(args.seeds)))
+    cortex = sections.query("group == 'dlpfc'").index
+    runs = in_workers(partial(markers, args.data), product(cortex, range(args.seeds)))
     show("Markers", pd.DataFrame(runs).groupby("file").agg(["mean", "min", "max"]).T)
+    weights = [st.model.StDyerSettings().kl_weight, st.model.StDyerSettings.paper["kl_weight"]]
+    runs = in_workers(partial(pseudotime, args.data), product(cortex, weights, range(args.seeds)))
+    show("Pseudotime against depth", pd.DataFrame(runs).groupby("kl_weight").agg(["mean", "min", "max"]))
     shares = in_workers(partial(coverage, args.data), sections.index)
     show("Share of units inside their own outline", pd.Series(shares, sections.index))

@@ -29,6 +29,15 @@ def test_the_class_gives_the_labels_of_the_function(adata, fitted):
     assert len(model.history["loss"]) == 50
 
 
+def test_a_model_tells_the_number_that_it_chose(adata):
+    st.model.StDyer.setup_anndata(adata)
+    model = st.model.StDyer(adata, **QUICK)
+    for _ in range(2):
+        model.train()
+        evidence = model.n_domains_evidence
+        assert model.n_domains == evidence["n_domains"][evidence["score"].idxmax()] == model.predict().max() + 1
+
+
 @pytest.mark.parametrize("kind", ["StDyer", "SRDGN"])
 def test_a_reloaded_model_predicts_the_same(tmp_path, kind):
     kind = getattr(st.model, kind)

@@ -13,7 +13,7 @@ _UNITS_PER_DOMAIN = 15
 _MAX_UNITS = 8000
 _FINE_CLUSTERS = 64
 # What a further domain must explain, as a share of one factor's variance.
-_PRICE = 0.21
+_PRICE = 0.24
 _PLATEAU = 6
 
 

@@ -109,9 +109,10 @@ def fit_projection(values: sp.csr_array, neighbors: Array, batches: Array, n_fac
 
 
 def _leading_eigenvectors(covariance: Array, k: int) -> Array:
+    """By subspace iteration. scikit-learn's alternates between numpy's and scipy's threads, and takes twice as long."""
     if len(covariance) <= 6 * k:
         return np.linalg.eigh(covariance)[1][:, -k:]
     basis = np.random.default_rng(0).standard_normal((len(covariance), 2 * k), dtype=np.float32)
     for _ in range(3):
-        basis = scipy.linalg.qr(covariance @ (covariance @ basis), mode="economic", check_finite=False)[0]
+        basis = np.linalg.qr(covariance @ (covariance @ basis))[0]
     return basis @ np.linalg.eigh(basis.T @ covariance @ basis)[1][:, -k:]

@@ -16,7 +16,7 @@ from scvi.data.fields import CategoricalObsField, LayerField, ObsmField
 from scvi.model.base import BaseModelClass
 from torch import Tensor
 
-from stdyer._cluster import ConfidenceModel, fill_empty_domains, refine
+from stdyer._cluster import ConfidenceModel, choose_n_domains, fill_empty_domains, refine
 from stdyer._colors import domain_colors
 from stdyer._features import Inputs
 from stdyer._input import Source, Tissue, read_tissue
@@ -54,11 +54,10 @@ class Fit:
 
 @dataclass(frozen=True)
 class Trained:
-    """What a method's training yields: the mixtures' `votes` on the training units, and the records."""
+    """What a method's training yields: the mixtures' `votes` on the training units, and the losses."""
 
     votes: Array
     history: pd.DataFrame
-    evidence: pd.DataFrame | None
 
 
 class DomainModel(BaseModelClass):
@@ -69,7 +68,7 @@ class DomainModel(BaseModelClass):
     adata
         Data that was registered with :meth:`setup_anndata`.
     n_domains
-        The number of domains. By default it is chosen in training.
+        The number of domains. By default it is chosen in training, and can then be read from `n_domains`.
     rng
         A seed or a generator.
     preset
@@ -100,7 +99,7 @@ class DomainModel(BaseModelClass):
         else:
             super().__init__(adata)
             self._tissue = read_tissue(adata, Source(**self.registry_["setup_args"]))
-        self.n_domains = n_domains
+        self.n_domains = self._n_domains_given = n_domains
         self.source = Source() if self._tissue is None else self._tissue.source
         self.n_domains_evidence: pd.DataFrame | None = None
         self._rng = rng
@@ -147,7 +146,7 @@ class DomainModel(BaseModelClass):
     def _train_module(
         self, data: TrainingSet, prepared: Prepared, hardware: Hardware, progress: bool | None, rng: np.random.Generator
     ) -> Trained:
-        """Create and train `self.module`."""
+        """Train `self.module`."""
 
     def train(
         self,
@@ -166,7 +165,7 @@ class DomainModel(BaseModelClass):
         rng = np.random.default_rng(self._rng)
         prepared, data = prepare_training(tissue, self.settings, rng)
         preparation = prepared.preparation
-        if len(data.units) < max(_MIN_UNITS, self.n_domains or 0):
+        if len(data.units) < max(_MIN_UNITS, self._n_domains_given or 0):
             raise ValueError(
                 f"Only {len(data.units)} units can be trained on, which is too few. Check that the units have counts, "
                 "and lower `n_domains` or raise `max_training_units`."
@@ -175,6 +174,8 @@ class DomainModel(BaseModelClass):
             f"{tissue.matrix.origin} read as {preparation.genes.kind}; using {len(preparation.genes.names)} features "
             f"and up to {preparation.n_neighbors} neighbours"
         )
+        self.n_domains, self.n_domains_evidence = choose_n_domains(self._n_domains_given, data.profiles, rng)
+        self._create_module(data.inputs.width, self.n_domains, rng)
         trained = self._train_module(data, prepared, hardware, progress, rng)
 
         probabilities, embedding = self._label(prepared, data.inputs)
@@ -187,7 +188,6 @@ class DomainModel(BaseModelClass):
         del data
         self._fit = Fit(preparation, confidence, order, np.array(domain_colors(tissue.layout, labels, len(order))))
         self._prediction = self._judge(prepared, probabilities, embedding)
-        self.n_domains_evidence = trained.evidence
         self.history_ = {name: trained.history[[name]] for name in trained.history}
         self.is_trained_ = True
 
@@ -250,7 +250,7 @@ class DomainModel(BaseModelClass):
             model = kind(None, **description["settings"])
             model.source = Source(**description["source"])
             model._fit = _store.unflatten(Fit, arrays, "fit")
-            model.n_domains = len(model._fit.order)
+            model.n_domains = model._n_domains_given = len(model._fit.order)
             n_input = model._fit.preparation.projection.weights.shape[0 if model.settings.reads_genes else 1]
             model._create_module(n_input, model.n_domains, np.random.default_rng(0))
             model.module.load_state_dict({name: torch.from_numpy(value) for name, value in section("module.").items()})

@@ -8,7 +8,7 @@ import torch
 from anndata import AnnData
 from torch import Tensor
 
-from stdyer._cluster import choose_n_domains, start_labels, tied_gaussians
+from stdyer._cluster import start_labels, tied_gaussians
 from stdyer._input import read_tissue
 from stdyer._prepare import Prepared, TrainingSet
 from stdyer._settings import SRDGNSettings
@@ -71,16 +71,15 @@ class SRDGN(DomainModel):
     def _train_module(
         self, data: TrainingSet, prepared: Prepared, hardware: Hardware, progress: bool | None, rng: np.random.Generator
     ) -> Trained:
-        n_domains, evidence = choose_n_domains(self.n_domains, data.profiles, rng)
-        self._create_module(data.inputs.width, n_domains, rng)
         schedule = self._schedule(self.settings.n_rounds, weight_decay=1e-4, gradient_clip=5)
         plan = SRDGNPlan(self.module, data, schedule, rng.spawn(1)[0], detects=prepared.reader.kind.is_expression)
         self.to_device(run(plan, hardware, progress))
 
         embedding = encode_units(self.module.encode, self.device, data.inputs, data.table, data.units)[1]
         centred = embedding - embedding.mean(axis=0)
+        n_domains = len(self.module.mixture_biases)
         consensus = start_labels(self.settings.start, data.profiles, centred, n_domains, rng, warm=False)
         weights, biases = tied_gaussians(centred, consensus.labels).classifier()
         biases -= weights @ embedding.mean(axis=0)
         self.module.set_mixture(torch.from_numpy(weights).to(self.device), torch.from_numpy(biases).to(self.device))
-        return Trained(consensus.votes, plan.history(), evidence)
+        return Trained(consensus.votes, plan.history())

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from stdyer._cluster import choose_n_domains
 from stdyer._prepare import N_FINE, Prepared, TrainingSet
 from stdyer._settings import StDyerSettings
 from stdyer._train import Hardware, Stages, StDyerPlan, run
@@ -48,8 +47,6 @@ class StDyer(DomainModel):
         self, data: TrainingSet, prepared: Prepared, hardware: Hardware, progress: bool | None, rng: np.random.Generator
     ) -> Trained:
         s = self.settings
-        n_domains, evidence = choose_n_domains(self.n_domains, data.profiles, rng)
-        self._create_module(data.inputs.width, n_domains, rng)
         k = data.table.shape[1]
         n_core = min(k, s.n_core_neighbors or max(1, k // 3))
         stages = Stages(
@@ -58,4 +55,4 @@ class StDyer(DomainModel):
         schedule = self._schedule(sum(s.rounds), weight_decay=0, gradient_clip=5)
         plan = StDyerPlan(self.module, data, schedule, stages, rng)
         self.to_device(run(plan, hardware, progress))
-        return Trained(plan.votes.cpu().numpy(), plan.history(), evidence)
+        return Trained(plan.votes.cpu().numpy(), plan.history())

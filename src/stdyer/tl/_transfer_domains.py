@@ -1,13 +1,12 @@
 """Labelling new sections with a fitted model."""
 
 import os
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from stdyer._input import Data, copy_data, get_table, read_tissue
+from stdyer._input import Data, Source, copy_data, get_table, read_tissue
 from stdyer._log import logger
 from stdyer._results import check_target, current_names, get_record, stored_colors
 from stdyer.model import DomainModel
@@ -88,8 +87,7 @@ def transfer_domains(
         fallback = dict(zip(names, model._fit.colors.tolist(), strict=True))
         colors = [str(own_colors.get(name, fallback[name])) for name in names.categories]
 
-    source = replace(
-        model.source,
+    source = Source(
         layer=layer,
         use_rep=use_rep or model.source.use_rep,
         spatial_key=spatial_key,
