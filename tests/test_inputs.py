@@ -146,6 +146,20 @@ def test_transformed_values_are_recognised(adata, clean, total, base, kind):
     assert adata.uns["domain"]["params"]["input_kind"] == kind
 
 
+@pytest.mark.parametrize("logged", [False, True])
+def test_corrected_counts_are_read_at_their_own_depth(adata, clean, logged):
+    """Removing ambient RNA leaves fractions, which may be as small as logged values."""
+    adata.X.data = adata.X.data.clip(max=20) * np.random.default_rng(0).uniform(0.8, 1, adata.X.nnz)
+    depth = np.median(np.asarray(adata.X.sum(axis=1)))
+    if logged:
+        sc.pp.normalize_total(adata, target_sum=1e4)
+        adata.X = adata.X.log1p()
+        adata.uns["log1p"] = True
+    assert ari(clean, domains(adata)) > 0.9
+    assert adata.uns["domain"]["params"]["input_kind"] == ("logged" if logged else "normalized")
+    assert adata.uns["domain"]["model"]["fit.preparation.genes.depth"] == pytest.approx(depth, rel=0.3)
+
+
 @pytest.mark.parametrize("method", ["stdyer", "srdgn"])
 def test_scaled_values_and_representations(adata, method):
     adata.X = sc.pp.scale(np.log1p(adata.X.toarray()))

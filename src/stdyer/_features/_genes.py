@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from stdyer._input import Matrix
 from stdyer._utils import Array, subsample
 
-from ._values import ValueKind, smallest_per_row
+from ._values import ValueKind, row_totals, smallest_per_row
 
 _CONTROL = re.compile(
     r"ERCC[-_.]\d{5}|blank([-_. ]|\d|$)|NegControl|NegPrb|Negative\d|SystemControl|FalseCode|antisense_"
@@ -144,21 +144,20 @@ def _identities(matrix: Matrix) -> tuple[Array, Array]:
     return names, pd.Series(names).groupby(names).cumcount().to_numpy(copy=True)
 
 
-def _totals(rows: sp.csr_array, values: Array) -> Array:
-    return np.add.reduceat(values, rows.indptr[:-1][np.diff(rows.indptr) > 0], dtype=np.float64)
-
-
 def _depth(rows: sp.csr_array, kind: ValueKind) -> float:
     """The median count of a unit. For normalised values, it is recovered from what one count became."""
     values = kind.unlog(rows.data)
-    totals = _totals(rows, values)
-    return float(np.median(totals / smallest_per_row(rows, values) if kind.quantised else totals))
+    totals = row_totals(rows, values)
+    if kind.name != "counts":
+        # A corrected or imputed value can be any fraction of a count.
+        totals /= smallest_per_row(rows, values).clip(0 if kind.quantised else 1)
+    return float(np.median(totals))
 
 
 def _normalise(rows: sp.csr_array, kind: ValueKind, depth: float, *, log: bool = True) -> sp.csr_array:
     values = kind.unlog(rows.data)
     sizes = np.diff(rows.indptr)
-    values = values * np.repeat((depth / _totals(rows, values)).astype(np.float32), sizes[sizes > 0])
+    values = values * np.repeat((depth / row_totals(rows, values)).astype(np.float32), sizes[sizes > 0])
     return sp.csr_array((np.log1p(values, out=values) if log else values, rows.indices, rows.indptr), rows.shape)
 
 

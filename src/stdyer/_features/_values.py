@@ -11,6 +11,8 @@ from stdyer._utils import Array
 
 # No logged expression reaches this: log2 of a million is 19.9.
 _MAX_LOGGED = 21
+# The standard deviation of the logarithm of real units' totals stays below this.
+_MAX_DEPTH_SPREAD = 1.5
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,18 @@ def recognise(matrix: Matrix, survey: Survey) -> ValueKind:
     shares = [_whole_multiples(rows, kind.unlog(rows.data)) for kind in candidates]
     if max(shares) > 0.5:
         return candidates[int(np.argmax(shares))]
-    totals = rows.sum(axis=1)
-    if may_be_logged and totals[totals > 0].std() > 0.01 * totals.mean():
-        return ValueKind("logged", matrix.log_base or np.e)
-    return ValueKind("normalized")
+    totals = row_totals(rows, rows.data)
+    if not may_be_logged or totals.std() <= 0.01 * totals.mean():
+        return ValueKind("normalized")
+    # Corrected counts can be small too, but undoing a logarithm that was never taken gives absurd totals.
+    logged = ValueKind("logged", matrix.log_base or np.e)
+    spread = np.log(row_totals(rows, logged.unlog(rows.data))).std()
+    return logged if spread < _MAX_DEPTH_SPREAD else ValueKind("normalized")
+
+
+def row_totals(rows: sp.csr_array, values: Array) -> Array:
+    """The sum of `values` in each row that has any."""
+    return np.add.reduceat(values, rows.indptr[:-1][np.diff(rows.indptr) > 0], dtype=np.float64)
 
 
 def smallest_per_row(rows: sp.csr_array, values: Array) -> Array:

@@ -65,7 +65,8 @@ def read_matrix(adata: AnnData, layer: str | None, use_rep: str | None) -> Matri
             raise ValueError(f"Got both `layer={layer!r}` and `use_rep={use_rep!r}`. Pass one of them.")
         return Matrix(lookup(adata.obsm, use_rep, "use_rep", "`obsm`"), f"`obsm[{use_rep!r}]`", genes=None)
     genes = np.asarray(adata.var_names, dtype=str)
-    log_base = adata.uns.get("log1p", {}).get("base")
+    note = adata.uns.get("log1p")
+    log_base = note.get("base") if isinstance(note, dict) else None
     if layer is None:
         return Matrix(adata.X, "`X`", genes, log_base)
     return Matrix(lookup(adata.layers, layer, "layer", "`layers`"), f"`layers[{layer!r}]`", genes, log_base)
