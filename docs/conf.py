@@ -22,3 +22,5 @@ nb_execution_mode = "off"  # tutorials/execute.py runs them.
 
 html_theme = "sphinx_book_theme"
 html_title = project
+html_static_path = ["_static"]
+html_css_files = ["tables.css"]
