@@ -12,6 +12,9 @@ from common import ari, auroc, by_group, in_workers, load, panel, parser, show, 
 from sklearn.metrics import normalized_mutual_info_score
 
 import stdyer as st
+from stdyer._input import Source, read_tissue
+from stdyer._partition import choose_n_domains, cluster_factors
+from stdyer._pipeline import Constants, prepare
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -26,7 +29,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no_anchor": {"anchor_weight": 0},
     "no_refinement": {"refinement": "none"},
     "paper": {"preset": "paper"},
-    "paper_community": {"preset": "paper", "start": "community"},
+    "paper_mixture": {"preset": "paper", "start": "mixture"},
     "srdgn": {"method": "srdgn"},
     "srdgn_paper": {"method": "srdgn", "preset": "paper"},
     "srdgn_no_reconstruction": {"method": "srdgn", "reconstruction_weight": 0},
@@ -35,16 +38,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def warm_start(adata: Any, n_domains: int, seed: int) -> np.ndarray:
-    """The consensus of the mixtures on the factors, with no network at all."""
-    from stdyer._cluster import start_labels
-    from stdyer._input import Source, read_tissue
-    from stdyer._prepare import prepare_training
-
+def partition(adata: Any, n_domains: int | None, seed: int, constants: Constants) -> np.ndarray:
+    """The labels of the partition stage, with no network at all. Units outside the training sample get -1."""
     rng = np.random.default_rng(seed)
-    data = prepare_training(read_tissue(adata, Source(**source(adata))), st.model.StDyerSettings(), rng)[1]
-    labels = np.zeros(adata.n_obs, int)
-    labels[data.units] = start_labels("consensus", data.profiles, data.profiles.smooth, n_domains, rng).labels.argmax(1)
+    prepared = prepare(read_tissue(adata, Source(**source(adata))), st.model.StDyerSettings(), rng, constants)
+    n_domains = n_domains or choose_n_domains(prepared.views, rng)[0]
+    labels = np.full(adata.n_obs, -1)
+    labels[prepared.units] = cluster_factors(prepared.views, n_domains, rng).labels.argmax(axis=1)
     return labels
 
 
@@ -54,7 +54,8 @@ def fit(folder: Path, job: tuple[str, str, int]) -> dict[str, Any]:
     n_domains = int(panel(folder)["n_domains"][file])
     run = {"variant": variant, "file": file}
     if variant == "no_network":
-        return run | {"ari": ari(annotation, warm_start(adata, n_domains, seed))}
+        labels = partition(adata, n_domains, seed, Constants())
+        return run | {"ari": ari(annotation.where(labels >= 0), labels)}
     started = time.perf_counter()
     st.tl.spatial_domains(
         adata, rng=seed, progress=False, **{"n_domains": n_domains} | source(adata) | VARIANTS[variant]

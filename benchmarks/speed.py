@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 import multiprocessing
+import pkgutil
 import runpy
 import subprocess
 import sys
@@ -34,10 +35,10 @@ import stdyer as st
 
 TOOLS = ["stdyer", "backed", "model", "cli", "no_number", "srdgn", "baseline", "cellcharter", "nichepca", "banksy"]
 STAGES = {
-    "graph": "stdyer._prepare._preparation._build_graph",
-    "prepare": "stdyer.model._base.prepare_training",
-    "mixtures": "stdyer._train._stdyer.start_labels",
-    "train": "stdyer.model._stdyer.run",
+    "graph": "stdyer._pipeline.build_graph",
+    "prepare": "stdyer._pipeline.prepare",
+    "mixtures": "stdyer._pipeline.cluster_factors",
+    "train": "stdyer._networks.StDyerNetwork.fit",
 }
 
 
@@ -124,8 +125,7 @@ def peak_memory(result: dict[str, float]) -> Iterator[None]:
 
 def timed_stages(stack: contextlib.ExitStack, result: dict[str, float]) -> None:
     for name, target in STAGES.items():
-        module, attribute = target.rsplit(".", 1)
-        stack.enter_context(mock.patch(target, measured(result, name)(getattr(sys.modules[module], attribute))))
+        stack.enter_context(mock.patch(target, measured(result, name)(pkgutil.resolve_name(target))))
 
 
 def run_tool(tool: str, path: Path, args: argparse.Namespace, pipe: Any) -> None:
@@ -159,9 +159,8 @@ def run_tool(tool: str, path: Path, args: argparse.Namespace, pipe: Any) -> None
             with peak_memory(result), measured(result):
                 labels = label(adata, int(adata.uns["n_domains"]))
         if "train" in result:
-            result["label"] = result["seconds"] - result["train"] - result["prepare"]
+            result["label"] = result["seconds"] - result["train"] - result["mixtures"] - result["prepare"]
             result["features"] = result.pop("prepare") - result["graph"]
-            result["train"] -= result["mixtures"]
         if truth is not None:
             result |= {"ari": ari(truth, labels), "last_domain_f1": best_f1(truth == truth.cat.categories[-1], labels)}
         if tool == "stdyer" and args.downstream:

@@ -1,6 +1,6 @@
 import matplotlib
 import pytest
-from helpers import DATA, QUICK
+from helpers import DATA, QUICK, SEED
 from hypothesis import settings
 
 import stdyer as st
@@ -8,6 +8,12 @@ import stdyer as st
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """`STDYER_TEST_SEED` moves the default seed of every fit, to show that no threshold rests on a lucky one."""
+    for function in (st.tl.spatial_domains, st.model.DomainModel.__init__):
+        function.__kwdefaults__["rng"] = SEED
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from sklearn.metrics import adjusted_rand_score
 import stdyer as st
 
 DATA = Path(os.environ.get("STDYER_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+SEED = int(os.environ.get("STDYER_TEST_SEED", 0))
 QUICK = {"steps_per_round": 10}
 
 

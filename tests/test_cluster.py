@@ -6,18 +6,18 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.mixture import GaussianMixture
 
 import stdyer as st
-from stdyer._cluster import fit_mixture, kmeans, refine
-from stdyer._cluster._mixture import merge_clusters
-from stdyer._features import fit_genes, recognise
-from stdyer._graph import Space
+from stdyer._features import FeatureConfig, fit_genes, recognise
+from stdyer._graph import Graph, Space
 from stdyer._input import Layout, read_matrix
+from stdyer._mixture import fit_mixture, kmeans, merge_clusters
+from stdyer._refine import RefineConfig, refine
 
 
 def test_genes_are_scaled_as_scanpy_scales_them(adata):
     matrix = read_matrix(adata, None, None)
     survey = matrix.survey(np.arange(adata.n_obs))
     kind = recognise(matrix, survey)
-    reader = fit_genes(matrix, survey.rows, kind, 3000).reader(matrix, kind)
+    reader = fit_genes(matrix, survey.rows, kind, 3000, FeatureConfig()).reader(matrix, kind, FeatureConfig())
     sc.pp.normalize_total(adata)
     expected = sc.pp.scale(np.log1p(adata.X.toarray()), max_value=10)
     np.testing.assert_allclose(reader(survey.rows).toarray() - reader.centre, expected[:, reader.columns], atol=1e-2)
@@ -45,7 +45,9 @@ def test_refinement_removes_strays_and_keeps_every_domain(method):
     noisy[::25] = 1 - noisy[::25]
     noisy[1] = 2
     layout = Layout(points, np.zeros(500, int), ["all"])
-    refined = refine(method, np.eye(3, dtype=np.float32)[noisy], Space(layout, 18).table(), layout).argmax(axis=1)
+    refined = refine(
+        method, np.eye(3, dtype=np.float32)[noisy], Graph(Space(layout, 18, 3).table(), layout), RefineConfig()
+    ).argmax(axis=1)
     assert (refined != truth)[::25].sum() <= 3
     assert set(refined) == {0, 1, 2}
 
@@ -75,9 +77,19 @@ def test_fine_domains_survive(options):
     assert min(best_f1(truth == name, adata.obs["domain"]) for name in truth.cat.categories) > 0.65
 
 
-@pytest.mark.parametrize(("n_units", "n_domains"), [(1200, 13), (2500, 60), (12, 12)])
+@pytest.mark.parametrize(("n_units", "n_domains"), [(1200, 13), (2500, 60)])
 def test_as_many_domains_are_returned_as_were_asked_for(n_units, n_domains):
     sizes = np.bincount(domains(st.datasets.simulate(n_units, 3, units="spots"), n_domains))
     assert len(sizes) == n_domains
     assert sizes.min() > 0
     assert (np.diff(sizes) <= 0).all()
+
+
+def test_domains_that_get_no_unit_are_not_invented():
+    adata = st.datasets.simulate(200, 3, units="spots")
+    adata.obsm["two kinds"] = np.eye(2)[(adata.obs["truth"] == "D0").to_numpy(int)]
+    with pytest.warns(UserWarning, match=r"only \d+ of the 60 domains"):
+        labels = domains(adata, 60, use_rep="two kinds")
+    assert len(set(labels)) == len(adata.obs["domain"].cat.categories) == adata.obsm["domain_probabilities"].shape[1]
+    st.tl.transfer_domains(adata, adata, key_added="again")
+    assert list(adata.obs["again"]) == list(adata.obs["domain"])

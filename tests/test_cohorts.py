@@ -115,4 +115,4 @@ def test_batch_key_groups_sections():
     )
     adata = ad.concat([first, first, second], label="slice", index_unique="-")
     assert ari(adata.obs["truth"], domains(adata, library_key="slice", batch_key="section")) > 0.75
-    assert len(adata.uns["domain"]["model"]["fit.preparation.batch_offsets"]) == 2
+    assert len(adata.uns["domain"]["model"]["features.batches.shifts"]) == 2

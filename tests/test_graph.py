@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as strategy
 from scipy.spatial.distance import cdist
 
-from stdyer._graph import Space, _spatial, choose_n_neighbors, incoming_edges, rewire, steer
+from stdyer._graph import Graph, GraphConfig, Neighborhood, Space, _spatial, incoming_edges, order_along_layers, rewire
 from stdyer._input import Layout
+from stdyer.model import Settings
 
 
 def layout(points, sections=None):
@@ -16,10 +17,14 @@ def layout(points, sections=None):
     return Layout(points, sections, [str(section) for section in np.unique(sections)])
 
 
+def space_of(layout, k, **options):
+    return Space(layout, k, GraphConfig().gap, **options)
+
+
 @given(seed=strategy.integers(0, 1000), k=strategy.integers(1, 18), n_axes=strategy.sampled_from([2, 3]))
 def test_tiles_give_the_graph_of_one_squidpy_call(seed, k, n_axes):
     points = np.random.default_rng(seed).random((700, n_axes))
-    space = Space(layout(points), k)
+    space = space_of(layout(points), k)
     whole = space.table()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_spatial, "TILE_UNITS", 130)
@@ -34,7 +39,7 @@ def test_tiles_give_the_graph_of_one_squidpy_call(seed, k, n_axes):
 
 def test_neighbours_come_nearest_first():
     points = np.random.default_rng(0).random((300, 2))
-    space = Space(layout(points), 8)
+    space = space_of(layout(points), 8)
     expected = cdist(space.coords, space.coords).argsort(axis=1)[:, 1:9]
     np.testing.assert_array_equal(space.table(), expected)
     np.testing.assert_array_equal(space.nearest(np.arange(300), 8), expected)
@@ -44,7 +49,7 @@ def test_no_edges_cross_gaps_or_sections():
     rng = np.random.default_rng(0)
     points = np.vstack([rng.random((400, 2)), rng.random((8, 2)) / 10 + 2, [[50, 50]], rng.random((400, 2))])
     pieces = np.repeat([0, 1, 2, 3], [400, 8, 1, 400])
-    table = Space(layout(points, (pieces == 3).astype(int)), 18).table()
+    table = space_of(layout(points, (pieces == 3).astype(int)), 18).table()
     assert ((pieces[table] == pieces[:, None]) | (table < 0)).all()
     assert (table[408] == -1).all()
     assert ((table[400:408] >= 0).sum(axis=1) == 7).all()
@@ -52,13 +57,13 @@ def test_no_edges_cross_gaps_or_sections():
 
 def test_radius_gives_all_units_within_it():
     points = np.random.default_rng(0).random((300, 2))
-    table = Space(layout(points), 18, radius=0.1).table()
+    table = space_of(layout(points), 18, radius=0.1).table()
     np.testing.assert_array_equal((table >= 0).sum(axis=1), (cdist(points, points) <= 0.1).sum(axis=1) - 1)
 
 
 def test_a_stack_links_only_adjacent_sections():
     sections = np.repeat(np.arange(4), 200)
-    table = Space(layout(np.random.default_rng(0).random((800, 2)), sections), 18, stack=True).table()
+    table = space_of(layout(np.random.default_rng(0).random((800, 2)), sections), 18, stack=True).table()
     steps = (sections[table] - sections[:, None])[200:600]
     assert set(np.unique(steps)) == {-1, 0, 1}
     assert np.bincount(steps.ravel() + 1) / 400 == pytest.approx([6, 6, 6], abs=0.6)
@@ -68,7 +73,7 @@ def test_a_stack_links_only_adjacent_sections():
 def rewiring():
     points = np.random.default_rng(0).random((600, 2))
     sections = np.arange(600) % 2
-    candidates = Space(layout(points, sections), 54).nearest(np.arange(600), 54)
+    candidates = space_of(layout(points, sections), 54).nearest(np.arange(600), 54)
     labels = (points[:, 0] > 0.5).astype(int)
 
     def apply(rule):
@@ -119,20 +124,21 @@ def test_incoming_edges_are_those_of_the_whole_graph():
 def test_fine_patterns_get_small_neighbourhoods():
     rng = np.random.default_rng(0)
     points = rng.random((2000, 2))
-    table = Space(layout(points), 18).table()
+    space = space_of(layout(points), 18)
+    graph = Graph(space.table(), layout(points), space)
 
     def chosen(frequency):
         values = np.sin(frequency * points) + rng.normal(0, 0.5, points.shape)
-        return choose_n_neighbors(values, np.arange(2000), table)
+        return Neighborhood.fit(graph, values, np.arange(2000), Settings(), GraphConfig()).size
 
     assert chosen(60) <= 6
     assert chosen(3) == 18
 
 
-def test_steered_neighbours_lie_along_the_layers():
+def test_ordered_neighbours_lie_along_the_layers():
     points = np.random.default_rng(0).random((1500, 2))
     units = np.arange(1500)
-    candidates = Space(layout(points), 54).nearest(units, 54)
-    along = steer(points, units, candidates, (points[candidates, 1] - points[:, [1]]) ** 2)[:, :18]
+    candidates = space_of(layout(points), 54).nearest(units, 54)
+    along = order_along_layers(points, units, candidates, (points[candidates, 1] - points[:, [1]]) ** 2, 1)[:, :18]
     width, height = np.abs(points[along] - points[:, None]).mean(axis=(0, 1))
     assert width > 2 * height

@@ -12,7 +12,7 @@ from hypothesis import strategies as strategy
 
 import stdyer as st
 from stdyer._input import _matrix, read_layout
-from stdyer._train import Plan
+from stdyer.train import Plan
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,7 @@ def test_corrected_counts_are_read_at_their_own_depth(adata, clean, logged):
         adata.uns["log1p"] = True
     assert ari(clean, domains(adata)) > 0.9
     assert adata.uns["domain"]["params"]["input_kind"] == ("logged" if logged else "normalized")
-    assert adata.uns["domain"]["model"]["fit.preparation.genes.depth"] == pytest.approx(depth, rel=0.3)
+    assert adata.uns["domain"]["model"]["features.genes.depth"] == pytest.approx(depth, rel=0.3)
 
 
 @pytest.mark.parametrize("method", ["stdyer", "srdgn"])

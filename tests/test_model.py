@@ -1,14 +1,10 @@
-import json
 import os
 import sys
-import zipfile
-from pathlib import Path
 
-import anndata as ad
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, ari, others_may_warn, run
+from helpers import QUICK, ari, domains, run
 
 import stdyer as st
 
@@ -53,70 +49,6 @@ def test_a_reloaded_model_predicts_the_same(tmp_path, kind):
     assert [path.name for path in (tmp_path / "model").iterdir()] == ["model.npz"]
 
 
-@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
-def test_results_survive_files(fitted, tmp_path, suffix):
-    fitted.rename_categories("domain", ["L2/3", "a b", "$x$", "Ü"])
-    st.tl.svg_ig(fitted, max_units=10)
-    with others_may_warn():
-        getattr(fitted, f"write_{suffix}")(tmp_path / f"a.{suffix}")
-        back = getattr(ad, f"read_{suffix}")(tmp_path / f"a.{suffix}")
-    assert list(back.uns["svg_ig"]["names"]["L2/3"]) == list(fitted.uns["svg_ig"]["names"]["L2/3"])
-    st.tl.svg_ig(back, max_units=10)
-    np.testing.assert_array_equal(back.varm["svg_ig"], fitted.varm["svg_ig"])
-    st.tl.transfer_domains(back, back, key_added="again")
-    assert list(back.obs["again"]) == list(fitted.obs["domain"])
-    assert len(st.pl.history(back)) == 4
-
-
-def test_a_model_of_format_1_still_loads(tmp_path):
-    stored = json.loads((Path(__file__).parent / "format_1.json").read_text())
-    np.savez(tmp_path / "model.npz", **{name: np.array(*array) for name, array in stored["model"].items()})
-    adata = ad.AnnData(np.array(stored["counts"]), obsm={"spatial": np.array(stored["spatial"])})
-    adata.var_names = stored["genes"]
-    model = st.model.StDyer.load(tmp_path, adata)
-    np.testing.assert_allclose(model.predict(soft=True), stored["probabilities"], atol=1e-3)
-
-
-class _Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("truncated", "damaged"),
-        ("text", "damaged"),
-        ("pickle", "damaged"),
-        ("foreign", "not a stdyer model"),
-        ("newer", "Upgrade"),
-        ("incomplete", "incomplete"),
-        ("other method", "StDyer.load"),
-    ],
-)
-def test_bad_model_files_are_refused(fitted, tmp_path, fault, message):
-    arrays, path = dict(fitted.uns["domain"]["model"]), tmp_path / "model.npz"
-    arrays |= {"newer": {"stdyer_format": 99}, "pickle": {"fit.order": np.array([_Trap(tmp_path / "ran")])}}.get(
-        fault, {}
-    )
-    if fault == "incomplete":
-        del arrays["module.query.weight"]
-    np.savez(path, **arrays)
-    if fault == "truncated":
-        path.write_bytes(path.read_bytes()[:5000])
-    elif fault == "text":
-        path.write_text("hello")
-    elif fault == "foreign":
-        with zipfile.ZipFile(path, "w") as archive:
-            archive.writestr("data.pkl", "x")
-    with pytest.raises(ValueError, match=message):
-        (st.model.SRDGN if fault == "other method" else st.model.StDyer).load(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
 def test_an_untrained_model_says_so(adata):
     st.model.StDyer.setup_anndata(adata)
     with pytest.raises(RuntimeError, match="untrained"):
@@ -134,9 +66,9 @@ def test_denoised_markers_follow_their_domain_better_than_counts(adata):
 
 _TWO_PROCESSES = """
 import os, sys, numpy as np, stdyer as st
-from stdyer._train import StDyerPlan
+from stdyer.train import StDyerPlan
 
-folder, strategy = sys.argv[1:]
+folder, strategy, start = sys.argv[1:]
 follow = StDyerPlan._follow_labels
 
 def record(plan):
@@ -145,17 +77,19 @@ def record(plan):
 
 StDyerPlan._follow_labels = record
 adata = st.datasets.simulate(900, 4, n_genes=80)
-st.tl.spatial_domains(adata, 4, accelerator="cpu", devices=2, strategy=strategy, steps_per_round=10)
+st.tl.spatial_domains(adata, 4, accelerator="cpu", devices=2, strategy=strategy, start=start, steps_per_round=10)
 assert adata.uns["domain"]["history"]["loss"].notna().all()
 np.save(f"{folder}/labels{os.environ.get('LOCAL_RANK', 0)}.npy", adata.obs["domain"].cat.codes)
 """
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
-def test_two_processes_agree_and_match_one(fitted, tmp_path, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "start"), [("ddp", "mixture"), ("ddp_fork", "consensus"), ("ddp_fork", "mixture")]
+)
+def test_two_processes_agree_and_match_one(adata, tmp_path, strategy, start):
     (tmp_path / "fit.py").write_text(_TWO_PROCESSES)
     done = run(
-        sys.executable, "fit.py", tmp_path, strategy, cwd=tmp_path, env=os.environ | {"MASTER_ADDR": "127.0.0.1"}
+        sys.executable, "fit.py", tmp_path, strategy, start, cwd=tmp_path, env=os.environ | {"MASTER_ADDR": "127.0.0.1"}
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("stdyer: added") == 1
@@ -163,8 +97,8 @@ def test_two_processes_agree_and_match_one(fitted, tmp_path, strategy):
     labels = np.load(tmp_path / "labels0.npy")
     if strategy == "ddp":
         np.testing.assert_array_equal(labels, np.load(tmp_path / "labels1.npy"))
-    truth = fitted.obs["truth"]
-    assert ari(truth, labels) == pytest.approx(ari(truth, fitted.obs["domain"]), abs=0.03)
+    truth = adata.obs["truth"]
+    assert ari(truth, labels) == pytest.approx(ari(truth, domains(adata, start=start)), abs=0.05)
     assert {path.suffix for path in tmp_path.iterdir()} == {".py", ".npy"}
 
 

@@ -6,20 +6,23 @@ from torch.distributions import Categorical, Normal, kl_divergence
 
 import stdyer as st
 from stdyer._input import Layout, Source, read_tissue
-from stdyer._prepare import prepare_training
-from stdyer._train import Schedule, SRDGNPlan, Stages, StDyerPlan
-from stdyer._train._srdgn import unit_positions
+from stdyer._pipeline import prepare
 from stdyer.module._base import floored
 from stdyer.module._srdgn import spatial_loss
-
-SCHEDULE = Schedule(3, 1, 16, 1e-3, 0, 0, False)
+from stdyer.train import SRDGNPlan, StDyerPlan
+from stdyer.train._data import TrainingSet
+from stdyer.train._srdgn import unit_positions
 
 
 def training_set(**settings):
     adata = st.datasets.simulate(60, 3, n_genes=20)
     adata.obsm["spatial"][0] = 1e4  # A unit with no edges.
     settings = st.model.StDyerSettings(n_neighbors=5, **settings)
-    return prepare_training(read_tissue(adata, Source()), settings, np.random.default_rng(0))[1]
+    prepared = prepare(read_tissue(adata, Source()), settings, np.random.default_rng(0))
+    graph = prepared.graph
+    return TrainingSet(
+        prepared.features.inputs(settings), graph.neighbors, graph.layout, prepared.units, prepared.candidates
+    )
 
 
 def batch(plan, positions):
@@ -38,14 +41,13 @@ def scrambled(module):
 @torch.no_grad()
 def test_batch_losses_add_up_to_the_literal_sum_over_edges(features, rewired):
     data = training_set(features=features)
-    module = scrambled(st.module.StDyerModule(data.inputs.width, 3, n_latent=4))
+    module = scrambled(st.module.StDyerModule(data.inputs.width, 3, n_latent=4, n_nearest=4))
     module.domain_prior.copy_(torch.tensor([0.5, 0.3, 0.2]))
-    stages = Stages((1, 1, 1), "mixture", "random", 2, False, True, 0, 1)
-    plan = StDyerPlan(module, data, SCHEDULE, stages, np.random.default_rng(0))
-    graph = data.table
+    plan = StDyerPlan(module, data, st.model.StDyerSettings(rewire_encoder=True), range(1), np.random.default_rng(0))
+    graph = data.neighbors
     if rewired:
         graph = np.random.default_rng(0).integers(-1, 60, graph.shape).astype(np.int32)
-        plan._use_graph(data.table, graph)
+        plan.use_graph(data.neighbors, graph)
     batches = [batch(plan, positions) for positions in np.array_split(np.arange(60), 7)]
     regrouped = sum(module(part)[2].loss * len(part["x"]) for part in batches)
 
@@ -93,7 +95,7 @@ def test_hopeless_domains_keep_a_normal_probability_and_can_still_be_taught():
 def test_each_srdgn_loss_trains_the_encoder(term):
     data = training_set(features="genes")
     module = scrambled(st.module.SRDGNModule(data.inputs.width, n_hidden=16))
-    plan = SRDGNPlan(module, data, SCHEDULE, np.random.default_rng(0), detects=True)
+    plan = SRDGNPlan(module, data, st.model.SRDGNSettings(), range(1), np.random.default_rng(0))
     plan.loss_terms(batch(plan, np.arange(60)))[term].backward()
     assert module.value.weight.grad.abs().max() > 1e-6
 

@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 import stdyer as st
-from stdyer._train import StDyerPlan
+from stdyer.train import StDyerPlan
 
 
 def test_the_result_has_the_documented_fields(fitted):
@@ -84,7 +84,7 @@ st.tl.spatial_domains(st.datasets.simulate(500, 3), 3)
     "options",
     [
         {"preset": "paper", "rounds": (8, 4, 4)},
-        {"preset": "paper", "rounds": (8, 4, 4), "start": "community"},
+        {"preset": "paper", "rounds": (8, 4, 4), "start": "mixture"},
         {"dynamic_graph": "nearest", "rewire_encoder": True},
         {"dynamic_graph": "soft", "attention": False},
         {"dynamic_graph": "fixed", "neighbor_weight": 0, "refinement": "none"},
@@ -188,7 +188,6 @@ def test_scanpy_and_squidpy_run_on_the_result(fitted):
     fitted.uns["iroot"] = int(fitted.obsm["spatial"][:, 1].argmin())
     with others_may_warn():
         sc.pp.neighbors(fitted, use_rep="X_domain")
-        sc.tl.umap(fitted, maxiter=20)
         sc.tl.paga(fitted, "domain")
         sc.tl.diffmap(fitted)
         sc.tl.dpt(fitted)

@@ -3,8 +3,10 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class _StderrHandler(logging.Handler):
@@ -21,6 +23,14 @@ logger.addFilter(lambda _: os.environ.get("LOCAL_RANK", "0") == "0")
 logger.propagate = False
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def warn(message: str) -> None:
+    """Warn of something that the user can act on, at their own line of code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parent):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

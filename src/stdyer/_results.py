@@ -1,7 +1,6 @@
 """The fields that hold a result: writing them, and finding them again."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from itertools import count
 from typing import Any, Literal
@@ -12,23 +11,16 @@ from anndata import AnnData
 
 from stdyer._colors import domain_colors
 from stdyer._input import Data, Layout, get_column, get_labels, get_table, read_layout
+from stdyer._keys import Keys
+from stdyer._log import warn
 from stdyer._utils import Array, cross_count
-
-_FIELDS = (
-    ("obs", "{}"),
-    ("obs", "{}_confidence"),
-    ("obsm", "X_{}"),
-    ("obsm", "{}_probabilities"),
-    ("uns", "{}"),
-    ("uns", "{}_colors"),
-)
 
 
 def check_target(adata: AnnData, key_added: str, inputs: Sequence[object] = ()) -> None:
     """Refuse, before any work, a result that could not be stored or would replace one of the `inputs`."""
     if not isinstance(key_added, str) or not re.fullmatch(r"(?!__)\w[\w.-]*", key_added):
         raise ValueError(f"`key_added={key_added!r}` could not be saved. Use only letters, digits, '_', '.' and '-'.")
-    if taken := {key_added, f"X_{key_added}", f"{key_added}_probabilities"}.intersection(inputs):
+    if taken := {name for _, name in Keys(key_added).fields()}.intersection(inputs):
         raise ValueError(f"`key_added={key_added!r}` would replace the input {taken.pop()!r}. Choose another name.")
     if adata.is_view and adata.isbacked:
         raise ValueError("Results cannot be written to a view of a backed file. Call `.to_memory()` on it first.")
@@ -47,18 +39,19 @@ def write_result(
 ) -> None:
     """Replace the result under `key`. `names` holds the name of each column of `probabilities`."""
     labels = pd.Categorical.from_codes(names.codes[probabilities.argmax(axis=1)], dtype=names.dtype)
-    _keep_foreign_fields(adata, key)
+    keys = Keys(key)
+    _keep_foreign_fields(adata, keys)
     adata.obs[key] = labels
-    adata.obs[f"{key}_confidence"] = confidence
-    adata.obsm[f"X_{key}"] = embedding
-    adata.obsm[f"{key}_probabilities"] = probabilities
+    adata.obs[keys.confidence] = confidence
+    adata.obsm[keys.embedding] = embedding
+    adata.obsm[keys.probabilities] = probabilities
     adata.uns[key] = record
-    adata.uns[f"{key}_colors"] = np.array(colors)
+    adata.uns[keys.colors] = np.array(colors)
 
     # What was derived from the earlier domains no longer describes these.
-    if f"{key}_border_distance" in adata.obs:
-        del adata.obs[f"{key}_border_distance"]
-    adata.uns.pop(f"dendrogram_{key}", None)
+    if keys.border_distance in adata.obs:
+        del adata.obs[keys.border_distance]
+    adata.uns.pop(keys.dendrogram, None)
     for name, entry in list(adata.uns.items()):
         params = entry.get("params") if isinstance(entry, dict) else None
         if isinstance(params, dict) and params.get("method") == "integrated_gradients" and params["groupby"] == key:
@@ -66,22 +59,23 @@ def write_result(
             adata.varm.pop(name, None)
 
 
-def _keep_foreign_fields(adata: AnnData, key: str) -> None:
-    """Copy what `key` names to a free name, unless it is an earlier result. It may be the user's own annotation."""
+def _keep_foreign_fields(adata: AnnData, keys: Keys) -> None:
+    """Copy the fields of `keys` to free names, unless they are an earlier result. They may be the user's annotation."""
 
-    def fields(name: str) -> list[tuple[str, str]]:
-        return [(part, pattern) for part, pattern in _FIELDS if pattern.format(name) in getattr(adata, part)]
+    def taken(keys: Keys) -> list[tuple[str, str]]:
+        return [(part, name) for part, name in keys.fields() if name in getattr(adata, part)]
 
     # Concatenating fitted sections drops `uns`, but keeps the embedding and the confidence.
-    found = fields(key)
-    if not found or _is_record(adata.uns.get(key)) or {("obs", "{}_confidence"), ("obsm", "X_{}")} <= set(found):
+    is_result = _is_record(adata.uns.get(keys.labels)) or (
+        keys.confidence in adata.obs and keys.embedding in adata.obsm
+    )
+    if is_result or not taken(keys):
         return
-    spare = next(name for number in count(1) if not fields(name := f"{key}_old{number}"))
-    warnings.warn(f"The data already had a {key!r} that is not a stdyer result. It is kept as {spare!r}.", stacklevel=5)
-    for part, pattern in found:
-        name = pattern.format(key)
-        value = get_column(adata, name, "key_added").array if part == "obs" else getattr(adata, part)[name]
-        getattr(adata, part)[pattern.format(spare)] = value
+    spare = next(other for number in count(1) if not taken(other := Keys(f"{keys.labels}_old{number}")))
+    warn(f"The data already had a {keys.labels!r} that is not a stdyer result. It is kept as {spare.labels!r}.")
+    for (part, name), (_, new_name) in zip(keys.fields(), spare.fields(), strict=True):
+        if name in (fields := getattr(adata, part)):
+            fields[new_name] = get_column(adata, name, "key_added").array if part == "obs" else fields[name]
 
 
 def _is_record(entry: object) -> bool:
@@ -98,9 +92,9 @@ def get_record(adata: AnnData, key: str) -> dict[str, Any]:
 def current_names(adata: AnnData, key: str) -> pd.Categorical:
     """What each of the model's domains is now called in `obs[key]`; missing for those that have no units left."""
     labels = get_labels(adata, key)
-    if f"{key}_probabilities" not in adata.obsm:
-        raise KeyError(f"`obsm['{key}_probabilities']` is gone, so `obs[{key!r}]` cannot be matched to the model.")
-    probabilities = np.asarray(adata.obsm[f"{key}_probabilities"])
+    if (name := Keys(key).probabilities) not in adata.obsm:
+        raise KeyError(f"`obsm[{name!r}]` is gone, so `obs[{key!r}]` cannot be matched to the model.")
+    probabilities = np.asarray(adata.obsm[name])
     counts = cross_count(probabilities.argmax(axis=1), labels.codes, (probabilities.shape[1], len(labels.categories)))
     names = pd.Categorical.from_codes(np.where(counts.any(axis=1), counts.argmax(axis=1), -1), dtype=labels.dtype)
     if unmatched := [name for name in labels.categories if name not in names]:
@@ -114,7 +108,7 @@ def current_names(adata: AnnData, key: str) -> pd.Categorical:
 def stored_colors(adata: AnnData, key: str) -> dict[Any, str] | None:
     """The colour of each category, if `uns` has one for each."""
     categories = pd.Categorical(get_column(adata, key, "key")).categories
-    colors = adata.uns.get(f"{key}_colors", [])
+    colors = adata.uns.get(Keys(key).colors, [])
     return dict(zip(categories, map(str, colors), strict=True)) if len(colors) == len(categories) else None
 
 

@@ -1,20 +1,27 @@
 """Every setting of both methods, and those of the papers."""
 
 import difflib
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Real
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, TypeAlias, get_args, get_origin
 
 import numpy as np
 
-from stdyer._cluster import Refinement, Start
-from stdyer._graph import MAX_NEIGHBORS, DynamicGraph
 from stdyer._utils import check_count
+
+Start: TypeAlias = Literal["consensus", "mixture", "community"]
+Refinement: TypeAlias = Literal["vote", "mlp", "none"]
+DynamicGraph: TypeAlias = Literal["random", "nearest", "soft", "fixed"]
+
+MAX_NEIGHBORS = 128
+MAX_DOMAINS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Settings that both methods have. Pass them as keywords to :func:`stdyer.tl.spatial_domains` or to a model.
+    """Settings that both methods have.
+
+    Pass them to :func:`stdyer.tl.spatial_domains` or to a model, as keywords or as one object in `settings=`.
 
     Parameters
     ----------
@@ -29,8 +36,8 @@ class Settings:
     n_hidden, n_latent
         Sizes of the hidden layer and of the embedding.
     start
-        How the embedding is clustered: a "consensus" of many tied mixtures, one tied "mixture", or "community"
-        detection followed by merging.
+        Where the labels start: a "consensus" of many tied mixtures, one tied "mixture" on the output of the trained
+        network, or "community" detection followed by merging.
     refinement
         How stray labels are removed: a light "vote" of the nearest neighbours, the stDyer paper's "mlp" on the
         coordinates, or "none".
@@ -38,7 +45,7 @@ class Settings:
         Larger data is trained on a random sample of this size, and then labelled in full. `None` trains on all.
     steps_per_round
         Steps in a round of training. `None` makes a round one pass over the training units.
-    batch_size, learning_rate
+    batch_size, learning_rate, weight_decay
         Of the Adam optimiser.
     anneal
         Whether the learning rate rises over the first twentieth of the steps, and falls over the last third.
@@ -58,11 +65,16 @@ class Settings:
     steps_per_round: int | None = 50
     batch_size: int = 256
     learning_rate: float = 1e-2
+    weight_decay: float = 0.0
     anneal: bool = True
 
     @classmethod
-    def create(cls, preset: Literal["paper"] | None, options: dict[str, Any]) -> Self:
-        """The defaults or the paper's settings, with `options` on top."""
+    def create(
+        cls, *, preset: Literal["paper"] | None = None, settings: "Settings | None" = None, **options: Any
+    ) -> Self:
+        """The defaults, the paper's settings or the given `settings`, with `options` on top."""
+        if settings is not None and (preset is not None or not isinstance(settings, cls)):
+            raise TypeError(f"`settings` must be a {cls.__name__} and replaces `preset`, but is {settings!r}.")
         if preset not in (None, "paper"):
             raise ValueError(f"`preset` must be 'paper' or None, but is {preset!r}.")
         known = [field.name for field in fields(cls)]
@@ -71,13 +83,14 @@ class Settings:
                 close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
                 hint = f"Did you mean `{close[0]}`?" if close else f"Its options are {known}."
                 raise TypeError(f"`{name}` is not an option of {cls.__name__.removesuffix('Settings')}. {hint}")
-        base = cls.paper if preset else {}
+        base = cls.paper if preset else asdict(settings) if settings else {}
         if options.get("radius") is not None:
             base = base | {"n_neighbors": None}
-        return cls(**base | {name: _plain(value) for name, value in options.items()})
+        return cls(**base | options)
 
     def __post_init__(self) -> None:
         for field in fields(self):
+            object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
             _check(field.name, getattr(self, field.name), field.type)
         if self.n_neighbors is not None:
             check_count("n_neighbors", self.n_neighbors, 1, MAX_NEIGHBORS)
@@ -91,6 +104,10 @@ class Settings:
     def reads_genes(self) -> bool:
         """Whether the network reads genes and not factors."""
         return True
+
+    def with_epochs(self, n_epochs: int) -> Self:
+        """These settings, with that many rounds of training in all."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +141,8 @@ class StDyerSettings(Settings):
         How strongly the last stage holds q(y) to the starting labels.
     kl_weight
         The weight of the Gaussian KL terms in the last stage. Near 1, each domain shrinks to a point in the embedding.
+    prior_rate
+        How far p(y) moves towards the domains' current shares before each round of the last stage.
     """
 
     paper: ClassVar[dict[str, Any]] = {
@@ -136,8 +155,10 @@ class StDyerSettings(Settings):
         "fine_pooling": False,
         "core_first": True,
         "rewire_encoder": True,
-        "start": "mixture",
-        "anchor_weight": 0.0,
+        "start": "community",
+        "anchor_weight": 100.0,
+        "prior_rate": 0.2,
+        "weight_decay": 0.005,
         "kl_weight": 1.0,
         "refinement": "mlp",
         "rounds": (50, 10, 140),
@@ -160,18 +181,25 @@ class StDyerSettings(Settings):
     rewire_encoder: bool = False
     anchor_weight: float = 3.0
     kl_weight: float = 0.1
+    prior_rate: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.rounds) != 3:
+        if len(self.rounds) != 3 or not any(self.rounds):
             raise ValueError(f"`rounds` needs one number for each of the 3 stages, but is {self.rounds}.")
-        if self.neighbor_weight > 1:
-            raise ValueError(f"`neighbor_weight` must lie from 0 to 1, but is {self.neighbor_weight}.")
+        for name in ("neighbor_weight", "prior_rate"):
+            if getattr(self, name) > 1:
+                raise ValueError(f"`{name}` must lie from 0 to 1, but is {getattr(self, name)}.")
 
     @property
     def reads_genes(self) -> bool:
         """Whether the network reads genes and not factors."""
         return self.features == "genes"
+
+    def with_epochs(self, n_epochs: int) -> Self:
+        """These settings, with that many rounds shared among the stages in the same proportions."""
+        ends = -(-np.cumsum(self.rounds) * n_epochs // sum(self.rounds))
+        return replace(self, rounds=_plain(np.diff(ends, prepend=0)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,10 +225,15 @@ class SRDGNSettings(Settings):
     n_hidden: int = 512
     n_latent: int = 30
     learning_rate: float = 1e-3
+    weight_decay: float = 1e-4
     n_rounds: int = 6
     reconstruction_weight: float = 50.0
     spatial_weight: float = 50.0
     detection_weight: float = 1.0
+
+    def with_epochs(self, n_epochs: int) -> Self:
+        """These settings, with that many rounds."""
+        return replace(self, n_rounds=n_epochs)
 
 
 def _plain(value: Any) -> Any:
@@ -219,10 +252,10 @@ def _check(name: str, value: Any, kind: Any) -> None:
         if not isinstance(value, tuple):
             raise ValueError(f"`{name}` must be a sequence of whole numbers, but is {value!r}.")
         for item in value:
-            check_count(name, item, 1)
+            check_count(name, item, 0 if name == "rounds" else 1)
     elif value is None and type(None) in allowed:
         return
     elif int in (kind, *allowed):
         check_count(name, value, 1)
-    elif not isinstance(value, Real) or not 0 <= float(value) < np.inf:
+    elif float in (kind, *allowed) and not (isinstance(value, Real) and 0 <= float(value) < np.inf):
         raise ValueError(f"`{name}` must be a number of at least 0, but is {value!r}.")

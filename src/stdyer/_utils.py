@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
@@ -22,6 +23,11 @@ _Result = TypeVar("_Result")
 _MAX_THREADS = 8
 
 
+@dataclass(frozen=True)
+class Config:
+    """The constants of one stage. A fitted stage that holds its config is stored with it."""
+
+
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
@@ -35,7 +41,7 @@ def thread_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> 
         return list(pool.map(function, items))
 
 
-def blocks(n: int, size: int) -> list[slice]:
+def blocks(n: int, size: int = 2**16) -> list[slice]:
     """Consecutive slices of at most `size` that cover `range(n)`."""
     return [slice(start, min(start + size, n)) for start in range(0, n, size)]
 

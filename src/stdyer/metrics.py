@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 from sklearn import metrics
 
 from stdyer._input import Data, get_labels, get_table
+from stdyer._keys import Keys
 from stdyer._results import result_layout
 from stdyer._utils import Array, Seed, subsample
 
@@ -64,7 +65,7 @@ def evaluate(
     table = get_table(data, table_key)
     labels = get_labels(table, key).codes
     truth = None if truth_key is None else get_labels(table, truth_key, "truth_key").codes
-    embedding = np.asarray(table.obsm[f"X_{key}"]) if f"X_{key}" in table.obsm else None
+    embedding = np.asarray(table.obsm[Keys(key).embedding]) if Keys(key).embedding in table.obsm else None
     layout = result_layout(data, key, spatial_key, library_key, table_key)
     generator = np.random.default_rng(rng)
 

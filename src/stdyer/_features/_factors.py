@@ -10,12 +10,8 @@ from stdyer._graph import window_mean, with_self
 from stdyer._input import Matrix
 from stdyer._utils import Array, blocks, group_means, subsample
 
+from ._config import FeatureConfig
 from ._genes import GeneReader
-
-_MAX_COMPONENTS = 100
-# With fewer units for each component, chance agreement between neighbours outranks the real one.
-_UNITS_PER_COMPONENT = 30
-_AGREEMENT_POWER = 0.75
 
 
 @dataclass(frozen=True)
@@ -25,21 +21,19 @@ class Projection:
     Attributes
     ----------
     weights
-        Genes by factors. A factor's standard deviation grows with its `agreement`.
+        Genes by factors.
     patterns
         Genes by factors: the expression that goes with each factor, so `patterns.T @ weights` is the identity.
     agreement
         Each factor's correlation between neighbours, in descending order.
+    scale
+        Its standard deviation, which grows with the agreement.
     """
 
     weights: Array
     patterns: Array
     agreement: Array
-
-    @property
-    def scale(self) -> Array:
-        """The standard deviation of each factor."""
-        return self.agreement**_AGREEMENT_POWER
+    scale: Array
 
     def weights_for(self, reader: GeneReader) -> Array:
         """The weights, with the genes that are present making up for the missing ones."""
@@ -48,7 +42,7 @@ class Projection:
             return self.weights
         kept = self.weights * present / self.scale
         retained = (self.patterns * self.scale).T @ kept
-        return (kept @ np.linalg.pinv(retained, rcond=0.2) * self.scale).astype(np.float32)
+        return (kept @ np.linalg.pinv(retained, rcond=reader.config.min_retained) * self.scale).astype(np.float32)
 
     def apply(self, matrix: Matrix, reader: GeneReader) -> tuple[Array, Array]:
         """The factors of every unit, and which units have no counts."""
@@ -66,19 +60,21 @@ class Projection:
         return factors, empty
 
 
-def sample_patches(table: Array, n_genes: int, rng: np.random.Generator) -> Array:
+def sample_patches(neighbors: Array, n_genes: int, rng: np.random.Generator) -> Array:
     """Ascending rows to fit on: all of a small input, or scattered neighbourhoods of a large one."""
     size = int(np.clip(20_000_000 // n_genes, 25_000, 50_000))
-    rows = np.arange(len(table))
+    rows = np.arange(len(neighbors))
     if len(rows) <= size:
         return rows
-    degree = (table[:: len(rows) // 1000] >= 0).sum(axis=1).mean()
+    degree = (neighbors[:: len(rows) // 1000] >= 0).sum(axis=1).mean()
     seeds = subsample(rows, size // (round(degree) + 1), rng)
-    patches = np.unique(with_self(seeds, table[seeds]))
+    patches = np.unique(with_self(seeds, neighbors[seeds]))
     return patches[patches >= 0]
 
 
-def fit_projection(values: sp.csr_array, neighbors: Array, batches: Array, n_factors: int) -> Projection:
+def fit_projection(
+    values: sp.csr_array, neighbors: Array, batches: Array, n_factors: int, config: FeatureConfig
+) -> Projection:
     """Fit on scaled `values`, whose rows `neighbors` refers to. Differences between batches are left out."""
     n_units, n_genes = values.shape
     batch_means = group_means(values, batches, batches.max() + 1).astype(np.float32)
@@ -90,7 +86,7 @@ def fit_projection(values: sp.csr_array, neighbors: Array, batches: Array, n_fac
     covariance = np.zeros((n_genes, n_genes), np.float32)
     for chunk in map(centred, chunks):
         covariance += chunk.T @ chunk
-    n_components = min(_MAX_COMPONENTS, n_genes, n_units - 1, max(8, n_units // _UNITS_PER_COMPONENT))
+    n_components = min(config.max_components, n_genes, n_units - 1, max(8, n_units // config.units_per_component))
     components = _leading_eigenvectors(covariance, n_components)
     scores = np.concatenate([centred(rows) @ components for rows in chunks]).astype(np.float64)
 
@@ -100,12 +96,13 @@ def fit_projection(values: sp.csr_array, neighbors: Array, batches: Array, n_fac
     total += (1e-6 * np.trace(total) / len(total) + 1e-12) * np.eye(len(total))
     agreement, directions = scipy.linalg.eigh((shared + shared.T) / 2, total)
     agreement, directions = agreement[::-1][:n_factors].clip(1e-3, 1), directions[:, ::-1][:, :n_factors]
-    weights = components @ directions * np.sqrt(n_units) * agreement**_AGREEMENT_POWER
+    scale = agreement**config.agreement_power
+    weights = components @ directions * np.sqrt(n_units) * scale
     # An eigenvector's sign is arbitrary; fixing it keeps results stable under rounding.
     weights *= np.where((weights**3).sum(axis=0) < 0, -1, 1)
     patterns = (covariance @ weights.astype(np.float32)).astype(np.float64)
     patterns = patterns @ np.linalg.pinv(weights.T @ patterns)
-    return Projection(*(np.ascontiguousarray(part, np.float32) for part in (weights, patterns, agreement)))
+    return Projection(*(np.ascontiguousarray(part, np.float32) for part in (weights, patterns, agreement, scale)))
 
 
 def _leading_eigenvectors(covariance: Array, k: int) -> Array:

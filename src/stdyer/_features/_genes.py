@@ -1,7 +1,7 @@
 """Choosing genes, and bringing them to one scale without leaving sparse storage."""
 
 import re
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,10 @@ import pandas as pd
 import scipy.sparse as sp
 
 from stdyer._input import Matrix
+from stdyer._log import warn
 from stdyer._utils import Array, subsample
 
+from ._config import FeatureConfig
 from ._values import ValueKind, row_totals, smallest_per_row
 
 _CONTROL = re.compile(
@@ -18,9 +20,6 @@ _CONTROL = re.compile(
     r"|(Unassigned|Deprecated)Codeword|Intergenic_Region",
     re.IGNORECASE,
 )
-_MIN_DETECTIONS = 3
-_MAX_Z_SCORE = 10
-_MIN_OVERLAP = 0.5
 _MAX_ROWS = 25_000
 
 
@@ -50,7 +49,15 @@ class GeneSpace:
     mean: Array
     std: Array
 
-    def reader(self, matrix: Matrix, kind: ValueKind) -> "GeneReader":
+    def positions(self, names: Sequence[str] | None) -> Array:
+        """Where these genes stand among the model's; all of them by default."""
+        own = pd.Index(self.names)
+        found = np.arange(len(own)) if names is None else own.get_indexer_for(names)
+        if (found < 0).any():
+            raise KeyError(f"The model does not use the genes {pd.Index(names).difference(own).tolist()}.")
+        return found
+
+    def reader(self, matrix: Matrix, kind: ValueKind, config: FeatureConfig) -> "GeneReader":
         """Find these genes in `matrix`, by name."""
         if kind.name != self.kind and not (kind.is_expression and self.kind in ("counts", "normalized", "logged")):
             raise ValueError(
@@ -66,13 +73,13 @@ class GeneSpace:
             message = (
                 f"The data lacks {len(missing)} of the model's {len(columns)} genes, such as {missing[:5].tolist()}."
             )
-            if len(missing) > (1 - _MIN_OVERLAP) * len(columns):
+            if len(missing) > (1 - config.min_gene_overlap) * len(columns):
                 raise ValueError(
-                    f"{message} At least {_MIN_OVERLAP:.0%} are needed: check that both use the same kind of gene "
-                    "name, or fit the model on the shared genes."
+                    f"{message} At least {config.min_gene_overlap:.0%} are needed: check that both use the same kind "
+                    "of gene name, or fit the model on the shared genes."
                 )
-            warnings.warn(f"{message} The others are used.", UserWarning, stacklevel=2)
-        return GeneReader(self, kind, columns)
+            warn(f"{message} The others are used.")
+        return GeneReader(self, kind, columns, config)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,7 @@ class GeneReader:
     genes: GeneSpace
     kind: ValueKind
     columns: Array
+    config: FeatureConfig
 
     @property
     def centre(self) -> Array:
@@ -102,11 +110,11 @@ class GeneReader:
             values = _normalise(values, self.kind, depth)
         if self.kind.name != "representation":
             values.data /= self.genes.std.take(values.indices)
-            np.minimum(values.data, (self.centre + _MAX_Z_SCORE).take(values.indices), out=values.data)
+            np.minimum(values.data, (self.centre + self.config.max_z_score).take(values.indices), out=values.data)
         return values
 
 
-def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int) -> GeneSpace:
+def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int, config: FeatureConfig) -> GeneSpace:
     """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
     names, repeats = _identities(matrix)
     filled = np.flatnonzero(np.diff(rows.indptr) > 0) if kind.is_expression else np.arange(rows.shape[0])
@@ -114,7 +122,9 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int)
     columns = np.arange(matrix.shape[1])
     if matrix.genes is not None:
         mean, std = _moments(rows)
-        usable = (np.bincount(rows.indices, minlength=len(names)) >= _MIN_DETECTIONS) & (std > 1e-5 * np.abs(mean))
+        usable = (np.bincount(rows.indices, minlength=len(names)) >= config.min_detections) & (
+            std > 1e-5 * np.abs(mean)
+        )
         columns = np.flatnonzero(usable & [_CONTROL.match(name) is None for name in names])
         if len(columns) < 2:
             raise ValueError(f"{matrix.origin} has {len(columns)} genes that vary, and at least 2 are needed.")

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
 import scipy.sparse as sp
 
-from stdyer._utils import Array, group_means
+from stdyer._utils import Array
 
 
 @dataclass(frozen=True)
@@ -32,17 +31,7 @@ class GeneInputs:
     values: sp.csr_array
     centres: Array
     batches: Array
-
-    @classmethod
-    def corrected(
-        cls, values: sp.csr_array, centre: Array, batches: Array, factors: Array, patterns: Array, shifted: bool
-    ) -> "GeneInputs":
-        """Where batches are `shifted`, keep of each one's mean only what its corrected factors explain."""
-        n_batches = batches.max() + 1
-        centres = np.tile(centre, (n_batches, 1))
-        if shifted:
-            centres = group_means(values, batches, n_batches) - group_means(factors, batches, n_batches) @ patterns.T
-        return cls(values, centres.astype(np.float32), batches)
+    is_expression: bool
 
     @property
     def width(self) -> int:

@@ -1,20 +1,21 @@
-"""Spatial graphs as tables: row i lists the neighbours of unit i, nearest first, and -1 marks an empty slot."""
+"""The first stage. A graph is a table: row i lists the neighbours of unit i, nearest first; -1 is an empty slot."""
 
-from ._dynamic import DynamicGraph, incoming_edges, rewire
-from ._spatial import MAX_NEIGHBORS, Space, nearest_among, user_table
-from ._windows import choose_n_neighbors, positions_among, steer, window_mean, with_self
+from ._dynamic import incoming_edges, rewire
+from ._neighborhood import Graph, GraphConfig, Neighborhood, build_graph
+from ._spatial import Space, nearest_among
+from ._windows import order_along_layers, positions_among, window_mean, with_self
 
 __all__ = [
-    "MAX_NEIGHBORS",
-    "DynamicGraph",
+    "Graph",
+    "GraphConfig",
+    "Neighborhood",
     "Space",
-    "choose_n_neighbors",
+    "build_graph",
     "incoming_edges",
     "nearest_among",
+    "order_along_layers",
     "positions_among",
     "rewire",
-    "steer",
-    "user_table",
     "window_mean",
     "with_self",
 ]

@@ -1,15 +1,12 @@
 """The dynamic graph: a unit keeps its nearest neighbours, and the others follow the current labels."""
 
-from typing import Literal, TypeAlias
-
 import numpy as np
 import scipy.sparse as sp
 
+from stdyer._settings import DynamicGraph
 from stdyer._utils import Array, blocks
 
 from ._windows import positions_among
-
-DynamicGraph: TypeAlias = Literal["random", "nearest", "soft", "fixed"]
 
 
 def rewire(

@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from scipy.spatial import KDTree
 
 from stdyer._input import Layout
+from stdyer._settings import MAX_NEIGHBORS
 from stdyer._utils import Array, group_rows, subsample, thread_map
 
 with warnings.catch_warnings():
@@ -17,11 +18,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from squidpy.gr.neighbors import KNNBuilder
 
-MAX_NEIGHBORS = 128
 TILE_UNITS = 65_536
-
-# An edge this many times longer than the usual reach of a neighbourhood crosses a gap in the tissue.
-_GAP = 3.0
 _N_PROBES = 1000
 
 
@@ -34,9 +31,11 @@ class _Section:
 
 
 class Space:
-    """Finds up to `n_neighbors` for each unit, never across a gap, and across sections only in a stack."""
+    """Finds up to `n_neighbors` for each unit, never across a `gap`, and across sections only in a stack."""
 
-    def __init__(self, layout: Layout, n_neighbors: int, *, radius: float | None = None, stack: bool = False) -> None:
+    def __init__(
+        self, layout: Layout, n_neighbors: int, gap: float, *, radius: float | None = None, stack: bool = False
+    ) -> None:
         self.n_neighbors = n_neighbors
         self.coords = _break_ties(layout.coords[:, :2] if stack else layout.coords)
         self._section_of = layout.sections
@@ -52,7 +51,7 @@ class Space:
             adjacent = [rows[other] for other in (position - 1, position + 1) if stack and 0 <= other < len(rows)]
             pool = np.concatenate([own, *adjacent])
             tree = KDTree(self.coords[pool], balanced_tree=False)
-            return _Section(own, pool, tree, radius or _GAP * _reach(tree, n_neighbors))
+            return _Section(own, pool, tree, radius or gap * _reach(tree, n_neighbors))
 
         self._sections = thread_map(index, range(len(rows)))
         self._radius = radius

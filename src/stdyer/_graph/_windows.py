@@ -1,14 +1,9 @@
-"""Averaging over neighbourhoods, and choosing their size and shape."""
+"""Averaging over neighbourhoods, and shaping them."""
 
 import numpy as np
 import scipy.sparse as sp
 
 from stdyer._utils import Array
-
-_SIZES = np.array([4, 6, 8, 12, 18])
-_TOLERATED_BLUR = 0.25
-_MAX_SIGNAL_LOSS = 0.12
-_ELONGATION = 1.0
 
 
 def with_self(units: Array, neighbors: Array) -> Array:
@@ -32,19 +27,7 @@ def window_mean(values: Array, windows: Array) -> Array:
     return sp.csr_array((weights, windows[filled], ends), shape=(len(windows), len(values))) @ values
 
 
-def choose_n_neighbors(values: Array, units: Array, neighbors: Array) -> int:
-    """The largest neighbourhood that predicts a unit nearly as well as the best one does.
-
-    A larger neighbourhood removes more noise, until it starts to blur the structures. Noisy data tolerates more.
-    """
-    sizes = np.unique(_SIZES.clip(max=neighbors.shape[1]))
-    errors = np.array([((values[units] - window_mean(values, neighbors[:, :size])) ** 2).mean() for size in sizes])
-    errors /= (values[units] ** 2).mean() + 1e-12
-    noise = errors.min()
-    return int(sizes[errors <= noise + min(_TOLERATED_BLUR * noise**3, _MAX_SIGNAL_LOSS * abs(1 - noise))].max())
-
-
-def steer(coords: Array, units: Array, candidates: Array, contrast: Array) -> Array:
+def order_along_layers(coords: Array, units: Array, candidates: Array, contrast: Array, elongation: float) -> Array:
     """Reorder each unit's `candidates` so that the first ones lie along its layer, and not across it.
 
     `contrast` holds the squared difference in smoothed expression between the unit and each candidate. A quadratic
@@ -67,6 +50,6 @@ def steer(coords: Array, units: Array, candidates: Array, contrast: Array) -> Ar
     metric[:, first, second] = metric[:, second, first] = form
     change, axes = np.linalg.eigh(metric)
     change = change.clip(1e-20)
-    stretch = (change / change.sum(axis=1, keepdims=True) + 0.03) ** _ELONGATION
+    stretch = (change / change.sum(axis=1, keepdims=True) + 0.03) ** elongation
     lengths = ((offsets @ axes.astype(np.float32)) ** 2 @ stretch[..., None].astype(np.float32))[..., 0]
     return np.take_along_axis(candidates, np.argsort(np.where(filled, lengths, np.inf), axis=1), axis=1)

@@ -2,7 +2,7 @@
 
 from ._containers import Data, copy_data, get_column, get_labels, get_table
 from ._images import Image, find_image
-from ._layout import Layout, read_layout
+from ._layout import Layout, read_groups, read_layout
 from ._matrix import Matrix, Survey
 from ._tissue import Source, Tissue, read_matrix, read_tissue
 
@@ -19,6 +19,7 @@ __all__ = [
     "get_column",
     "get_labels",
     "get_table",
+    "read_groups",
     "read_layout",
     "read_matrix",
     "read_tissue",

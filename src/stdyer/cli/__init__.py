@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ._output import check_output, staged
+from stdyer._keys import Keys
+from stdyer._output import check_output, staged
 
 app = typer.Typer(
     help="Find spatial domains in spatial transcriptomics.",
@@ -136,7 +137,7 @@ def _save_figure(output: Path, data: Any, **options: Any) -> None:
 
 
 def _summarise(adata: Any, key: str, markers: bool) -> None:
-    summary = adata.obs.groupby(key, observed=True)[f"{key}_confidence"].agg(units="size", confidence="mean")
+    summary = adata.obs.groupby(key, observed=True)[Keys(key).confidence].agg(units="size", confidence="mean")
     if markers:
         summary["markers"] = [", ".join(adata.uns["svg_ig"]["names"][domain][:5]) for domain in summary.index]
     print(summary.reset_index().to_string(index=False, float_format="{:.2f}".format))

@@ -17,8 +17,7 @@ from anndata.experimental import read_elem_lazy
 from anndata.io import read_elem, sparse_dataset, write_elem
 
 from stdyer._input import Data, get_table
-
-from ._output import is_zarr
+from stdyer._output import is_zarr
 
 _ANNOTATIONS = ("obs", "obsm", "varm", "uns")
 

@@ -1,67 +1,51 @@
-"""What both models share: registration, training, prediction and storage."""
+"""The pipeline as a scvi-tools model."""
 
+import inspect
 import json
 import os
-from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
+import anndata as ad
 import numpy as np
 import pandas as pd
-import torch
+import rich.pretty
 from anndata import AnnData
+from lightning.pytorch import Trainer
 from scvi.data import AnnDataManager
-from scvi.data.fields import CategoricalObsField, LayerField, ObsmField
 from scvi.model.base import BaseModelClass
-from torch import Tensor
 
-from stdyer._cluster import ConfidenceModel, choose_n_domains, fill_empty_domains, refine
-from stdyer._colors import domain_colors
-from stdyer._features import Inputs
+from stdyer import _state
 from stdyer._input import Source, Tissue, read_tissue
-from stdyer._log import logger, silenced
-from stdyer._prepare import Preparation, Prepared, TrainingSet, apply_preparation, prepare_training
+from stdyer._log import silenced
+from stdyer._networks import network_type
+from stdyer._pipeline import Pipeline, Prediction, check_task
 from stdyer._settings import Settings
-from stdyer._train import Hardware, Schedule, encode_units
-from stdyer._utils import Array, Seed, check_count, check_memory
+from stdyer._utils import Array, Seed, check_count
 from stdyer.module import DomainModule
+from stdyer.train import Plan
+from stdyer.train._runner import Runner
 
-from . import _store
+from ._registry import fields_of, registered_source, registered_tissue, registry_of, registry_to_json
 
-MAX_DOMAINS = 200
-_MIN_UNITS = 10
+Folder: TypeAlias = str | os.PathLike[str]
+Indices: TypeAlias = Sequence[int] | Array | None
 
-
-@dataclass(frozen=True)
-class Prediction:
-    """The results for every unit. A unit's label is its likeliest domain."""
-
-    probabilities: Array
-    confidence: Array
-    embedding: Array
-
-
-@dataclass(frozen=True)
-class Fit:
-    """All that was learnt, apart from the network. `order` lists its outputs from the largest domain down."""
-
-    preparation: Preparation
-    confidence: ConfidenceModel
-    order: Array
-    colors: Array
-
-
-@dataclass(frozen=True)
-class Trained:
-    """What a method's training yields: the mixtures' `votes` on the training units, and the losses."""
-
-    votes: Array
-    history: pd.DataFrame
+_ANNDATA_FILE = "adata.h5ad"
+# The arguments of scvi-tools' `train` that need a validation set, and the values under which they do not.
+_WITHOUT_VALIDATION = {"early_stopping": (False,), "train_size": (None, 1), "validation_size": (None, 0)}
 
 
 class DomainModel(BaseModelClass):
     """The interface of :class:`StDyer` and :class:`SRDGN`.
+
+    A subclass may set `_module_cls`, `_training_plan_cls` and `settings_type` to subclasses of its parent's.
+
+    Every getter takes `adata`, which is the registered data by default, and `indices`, which picks units of it. Other
+    data must keep its inputs under the same keys. Picked units keep their neighbours.
 
     Parameters
     ----------
@@ -73,42 +57,37 @@ class DomainModel(BaseModelClass):
         A seed or a generator.
     preset
         "paper" starts from the settings of the method's paper.
+    settings
+        Settings to start from instead.
     options
         Any of the method's settings.
     """
 
     method: ClassVar[str]
     settings_type: ClassVar[type[Settings]]
-    module: DomainModule
+    _module_cls: ClassVar[type[DomainModule]]
+    _training_plan_cls: ClassVar[type[Plan]]
 
     def __init__(
         self,
-        adata: AnnData | Tissue | None,
+        adata: AnnData | None,
         n_domains: int | None = None,
         *,
         rng: Seed = 0,
         preset: Literal["paper"] | None = None,
+        settings: Settings | None = None,
         **options: Any,
     ) -> None:
-        self.settings = self.settings_type.create(preset, options)
-        self._tissue: Tissue | None
-        if isinstance(adata, Tissue) or adata is None:
-            # Registering would write to the user's object, and keep it alive in scvi-tools' stores.
-            super().__init__(registry={"field_registries": {}, "setup_args": {}})
-            self._tissue = adata
-        else:
-            super().__init__(adata)
-            self._tissue = read_tissue(adata, Source(**self.registry_["setup_args"]))
-        self.n_domains = self._n_domains_given = n_domains
-        self.source = Source() if self._tissue is None else self._tissue.source
-        self.n_domains_evidence: pd.DataFrame | None = None
-        self._rng = rng
-        self._prediction: Prediction | None = None
-        self._model_summary_string = f"{type(self).__name__} model with {self.settings}"
-        if self.source.connectivity_key and (options.get("n_neighbors") or options.get("radius")):
-            raise ValueError("`n_neighbors` and `radius` build a graph, but `connectivity_key` names one. Pass either.")
-        if self._tissue is not None:
-            self._check_size(self._tissue)
+        self.settings = self.settings_type.create(preset=preset, settings=settings, **options)
+        super().__init__(adata, registry={"field_registries": {}})
+        self._per_instance_manager_store.setdefault(self.id, {})
+        self.init_params_: dict[str, Any] = {"non_kwargs": {}, "kwargs": {}}
+        self.trainer: Trainer | None = None
+        self._n_domains, self._rng = n_domains, rng
+        self._pipeline: Pipeline | None = None
+        self._predicted: tuple[AnnDataManager, Prediction] | None = None
+        if adata is not None:
+            check_task(self._tissue(None), n_domains, self.settings)
 
     @classmethod
     def setup_anndata(
@@ -122,201 +101,239 @@ class DomainModel(BaseModelClass):
         batch_key: str | Literal[False] | None = None,
         connectivity_key: str | None = None,
         stack: bool = False,
+        **kwargs: Any,
     ) -> None:
         """Check `adata`, and register where its inputs are. See :func:`stdyer.tl.spatial_domains` for the options."""
-        registry = cls._get_setup_method_args(**locals())
-        read_tissue(adata, Source(**registry["setup_args"]))
-        fields = [ObsmField("spatial", spatial_key, correct_data_format=False)]
-        if use_rep is None:
-            fields.append(LayerField("X", layer, is_count_data=False, correct_data_format=False))
-        else:
-            fields.append(ObsmField("representation", use_rep, correct_data_format=False))
-        groups = {"section": library_key, "section_batch": batch_key}
-        fields += [CategoricalObsField(name, key) for name, key in groups.items() if key]
-        manager = AnnDataManager(fields=fields, setup_method_args=registry)
+        arguments = cls._get_setup_method_args(**locals())
+        source = read_tissue(adata, Source(**arguments["setup_args"])).source
+        manager = AnnDataManager(fields=fields_of(source), setup_method_args=arguments)
         with silenced("scvi"):
-            manager.register_fields(adata)
+            manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
-
-    @abstractmethod
-    def _new_module(self, n_input: int, n_domains: int) -> DomainModule:
-        """An untrained network."""
-
-    @abstractmethod
-    def _train_module(
-        self, data: TrainingSet, prepared: Prepared, hardware: Hardware, progress: bool | None, rng: np.random.Generator
-    ) -> Trained:
-        """Train `self.module`."""
 
     def train(
         self,
+        max_epochs: int | None = None,
         *,
+        batch_size: int | None = None,
         accelerator: str = "auto",
         devices: int | list[int] | str = "auto",
         num_nodes: int = 1,
         strategy: Literal["ddp", "ddp_spawn", "ddp_fork"] | None = None,
         progress: bool | None = None,
+        plan_kwargs: dict[str, Any] | None = None,
+        **trainer_kwargs: Any,
     ) -> None:
-        """Fit from the start, and label the data. See :func:`stdyer.tl.spatial_domains` for the options."""
-        tissue = self._own_tissue()
-        hardware = Hardware(accelerator, devices, num_nodes, strategy)
-        hardware.trainer()  # Refuses devices that do not exist before any work is done.
-        self.is_trained_ = False
-        rng = np.random.default_rng(self._rng)
-        prepared, data = prepare_training(tissue, self.settings, rng)
-        preparation = prepared.preparation
-        if len(data.units) < max(_MIN_UNITS, self._n_domains_given or 0):
-            raise ValueError(
-                f"Only {len(data.units)} units can be trained on, which is too few. Check that the units have counts, "
-                "and lower `n_domains` or raise `max_training_units`."
-            )
-        logger.info(
-            f"{tissue.matrix.origin} read as {preparation.genes.kind}; using {len(preparation.genes.names)} features "
-            f"and up to {preparation.n_neighbors} neighbours"
-        )
-        self.n_domains, self.n_domains_evidence = choose_n_domains(self._n_domains_given, data.profiles, rng)
-        self._create_module(data.inputs.width, self.n_domains, rng)
-        trained = self._train_module(data, prepared, hardware, progress, rng)
+        """Fit from the start, and label the data. A fit that fails leaves the earlier one in place.
 
-        probabilities, embedding = self._label(prepared, data.inputs)
-        labels = probabilities.argmax(axis=1)
-        order = np.argsort(-np.bincount(labels, minlength=probabilities.shape[1]), kind="stable")
-        probabilities, labels = probabilities.take(order, axis=1), np.argsort(order)[labels]
-        confidence = ConfidenceModel.fit(
-            prepared.profiles(data.units), trained.votes.take(order, axis=1), labels[data.units]
-        )
-        del data
-        self._fit = Fit(preparation, confidence, order, np.array(domain_colors(tissue.layout, labels, len(order))))
-        self._prediction = self._judge(prepared, probabilities, embedding)
-        self.history_ = {name: trained.history[[name]] for name in trained.history}
-        self.is_trained_ = True
-
-    def predict(self, adata: AnnData | None = None, *, soft: bool = False) -> Array:
-        """The domain of each unit, numbered from the largest; or, if `soft`, units by domains of probabilities.
-
-        `adata` is the fitted data by default. Other data must keep its inputs under the same keys.
+        Parameters
+        ----------
+        max_epochs
+            Rounds of training in all. stDyer's stages share them in the proportions of `rounds`.
+        batch_size
+            Replaces that of the settings.
+        accelerator, devices, num_nodes, strategy, progress
+            As in :func:`stdyer.tl.spatial_domains`.
+        plan_kwargs
+            For the training plan, such as `lr`, `weight_decay` or `optimizer`.
+        trainer_kwargs
+            For the trainer, such as `callbacks` or `logger`. Each round logs `train_loss` and its terms. With
+            `start="mixture"`, stDyer runs one trainer before the start and one after it.
         """
-        probabilities = self._predict(adata).probabilities
-        return probabilities.copy() if soft else probabilities.argmax(axis=1)
+        for name, allowed in _WITHOUT_VALIDATION.items():
+            if trainer_kwargs.pop(name, allowed[0]) not in allowed:
+                raise ValueError(f"`{name}` needs a validation set, and stdyer holds none out. Leave it out.")
+        settings = self.settings if batch_size is None else replace(self.settings, batch_size=batch_size)
+        if max_epochs is not None:
+            check_count("max_epochs", max_epochs, 1)
+            settings = settings.with_epochs(max_epochs)
+        runner = Runner(accelerator, devices, num_nodes, strategy, progress, dict(plan_kwargs or {}), trainer_kwargs)
+        network = network_type(self.method)(settings, self._module_cls, self._training_plan_cls)
+        pipeline, prediction, self.train_indices_ = Pipeline.fit(
+            self._tissue(None), self._n_domains, network, runner, np.random.default_rng(self._rng)
+        )
+        self._adopt(pipeline)
+        self.trainer, self._predicted = runner.trainer, (self.adata_manager, prediction)
 
-    def get_confidence(self, adata: AnnData | None = None) -> Array:
+    @property
+    def pipeline(self) -> Pipeline:
+        """The fitted stages."""
+        self._check_if_trained(warn=False)
+        return self._pipeline  # type: ignore[return-value]
+
+    @property
+    def module(self) -> DomainModule:
+        """The network. Its size follows from the features, so it exists only after training."""
+        if self._pipeline is None:
+            raise AttributeError("The module is built in training. Call `train` first.")
+        return self._pipeline.network.module
+
+    @property
+    def n_domains(self) -> int | None:
+        """The number of domains."""
+        return self._n_domains if self._pipeline is None else len(self._pipeline.outputs)
+
+    @property
+    def n_domains_evidence(self) -> pd.DataFrame | None:
+        """The score of each candidate, if the number of domains was chosen."""
+        return None if self._pipeline is None else self._pipeline.evidence
+
+    @property
+    def summary_string(self) -> str:
+        """What printing the model shows."""
+        return f"{type(self).__name__} model with {self.settings}{super().summary_string}"
+
+    def predict(self, adata: AnnData | None = None, indices: Indices = None, *, soft: bool = False) -> Array:
+        """The domain of each unit, numbered from the largest; or, if `soft`, units by domains of probabilities."""
+        probabilities = self._predict(adata).probabilities[self._units(adata, indices)]
+        return probabilities if soft else probabilities.argmax(axis=1)
+
+    def get_confidence(self, adata: AnnData | None = None, indices: Indices = None) -> Array:
         """How far to trust each unit's label, from 0 to 1."""
-        return self._predict(adata).confidence.copy()
+        return self._predict(adata).confidence[self._units(adata, indices)]
 
-    def get_latent_representation(self, adata: AnnData | None = None) -> Array:
+    def get_latent_representation(self, adata: AnnData | None = None, indices: Indices = None) -> Array:
         """The embedding of each unit."""
-        return self._predict(adata).embedding.copy()
+        return self._predict(adata).embedding[self._units(adata, indices)]
 
-    def save(self, dir_path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the model to a folder, as plain arrays."""
-        _store.write(self._to_arrays(), dir_path, overwrite)
+    def get_elbo(
+        self, adata: AnnData | None = None, indices: Indices = None, *, return_mean: bool = True
+    ) -> float | Array:
+        """The evidence lower bound of the network's input, as a mean or for each unit. Higher is better.
+
+        SR-DGN has no prior, so its bound is the Gaussian log-likelihood of its reconstruction.
+        """
+        bounds = self.pipeline.elbo(self._tissue(adata), self._units(adata, indices))
+        return float(bounds.mean()) if return_mean else bounds
+
+    def get_normalized_expression(
+        self,
+        adata: AnnData | None = None,
+        indices: Indices = None,
+        *,
+        gene_list: Sequence[str] | None = None,
+        return_numpy: bool = False,
+    ) -> pd.DataFrame | Array:
+        """Denoised expression of the model's genes, or of those in `gene_list`; units by genes.
+
+        It is on the scale of `log1p` after normalising to the median count, or on that of the input if that was scaled.
+        """
+        tissue, units = self._tissue(adata), self._units(adata, indices)
+        values = self.pipeline.denoise(tissue, units, gene_list)
+        values.index = (self.adata if adata is None else adata).obs_names[units]
+        return values.to_numpy() if return_numpy else values
+
+    def save(
+        self,
+        dir_path: Folder,
+        prefix: str | None = None,
+        overwrite: bool = False,
+        save_anndata: bool = False,
+        **anndata_write_kwargs: Any,
+    ) -> None:
+        """Write the model to a folder as plain arrays, and with `save_anndata` the registered data beside it."""
+        common = inspect.signature(DomainModel).parameters
+        own = {name: value for name, value in self.init_params_["non_kwargs"].items() if name not in common}
+        extras = {"registry": registry_to_json(self.registry_), "init": json.dumps(own), "has_anndata": save_anndata}
+        arrays = _state.encode(self.pipeline) | {f"scvi.{name}": value for name, value in extras.items()}
+        with ExitStack() as stack:
+            if save_anndata:
+                path = stack.enter_context(_state.replacing(_anndata_path(dir_path, prefix), overwrite))
+                options = {"convert_strings_to_categoricals": False} | anndata_write_kwargs
+                ad.io.write_h5ad(path, self._manager().adata, **options)
+            _state.write_arrays(arrays, dir_path, prefix, overwrite)
 
     @classmethod
-    def load(cls, dir_path: str | os.PathLike[str], adata: AnnData | None = None, *, accelerator: str = "auto") -> Self:
-        """Read a saved model. No code from the file is run. `adata` becomes the default for predictions."""
-        model = cls._from_arrays(_store.read(dir_path), accelerator)
+    def load(
+        cls,
+        dir_path: Folder,
+        adata: AnnData | None = None,
+        accelerator: str = "auto",
+        device: int | str = "auto",
+        prefix: str | None = None,
+    ) -> Self:
+        """Read a saved model. No code from the file is run. `adata`, or else the saved data, is registered."""
+        arrays = _state.current(_state.read_arrays(dir_path, prefix))
+        kind = next(kind for kind in DomainModel.__subclasses__() if kind.method == str(arrays["method"]))
+        if cls is not DomainModel and not issubclass(cls, kind):
+            raise ValueError(f"This is a {kind.__name__} model. Load it with `stdyer.model.{kind.__name__}.load`.")
+        kind = kind if cls is DomainModel else cls
+        runner = Runner(accelerator, [device] if isinstance(device, int) and accelerator != "cpu" else 1)
+        pipeline = _state.decode(arrays, runner.device, kind.settings_type, kind._module_cls)
+        registry = json.loads(str(arrays.get("scvi.registry", "null"))) or registry_of(pipeline, kind.__name__)
+        if adata is None and arrays.get("scvi.has_anndata") and _anndata_path(dir_path, prefix).exists():
+            adata = ad.read_h5ad(_anndata_path(dir_path, prefix))
         if adata is not None:
-            model._adata, model._tissue = adata, read_tissue(adata, model.source)
+            adata = adata.copy() if adata.is_view else adata
+            kind.setup_anndata(adata, **registry["setup_args"])
+
+        # The data need not be enough for a fit, so the number is set afterwards.
+        model = kind(adata, n_domains=None, **json.loads(str(arrays.get("scvi.init", "{}"))))
+        model.settings, model._n_domains = pipeline.settings, len(pipeline.outputs)
+        if adata is None:
+            model.registry_ = registry
+            model.summary_stats = AnnDataManager._get_summary_stats_from_registry(registry)
+        model._adopt(pipeline)
         return model
 
     @staticmethod
-    def _of_method(method: str) -> type["DomainModel"]:
-        kinds = {kind.method: kind for kind in DomainModel.__subclasses__()}
-        if method not in kinds:
-            raise ValueError(f"`method` must be one of {sorted(kinds)}, but is {method!r}.")
-        return kinds[method]
+    def load_registry(dir_path: Folder, prefix: str | None = None) -> dict[str, Any]:
+        """The registry of a saved model."""
+        arrays = _state.read_arrays(dir_path, prefix)
+        if "scvi.registry" in arrays:
+            return json.loads(str(arrays["scvi.registry"]))
+        return DomainModel.load(dir_path, prefix=prefix).registry
 
-    def _to_arrays(self) -> dict[str, Any]:
-        self._check_if_trained(warn=False)
-        description = {"method": self.method, "settings": asdict(self.settings), "source": asdict(self.source)}
-        return {
-            "stdyer_format": _store.FORMAT_VERSION,
-            "description": json.dumps(description),
-            **_store.flatten(self._fit, "fit"),
-            **{f"module.{name}": value.cpu().numpy().copy() for name, value in self.module.state_dict().items()},
-            **{f"history.{name}": values[name].to_numpy() for name, values in self.history_.items()},
-        }
+    @staticmethod
+    def view_setup_args(dir_path: Folder, prefix: str | None = None) -> None:
+        """Print the arguments with which a saved model's data was registered."""
+        AnnDataManager.view_setup_method_args(DomainModel.load_registry(dir_path, prefix))
+
+    def view_registry(self, hide_state_registries: bool = False) -> None:
+        """Print what was registered."""
+        if self.adata is not None:
+            self.view_anndata_setup(hide_state_registries=hide_state_registries)
+        else:
+            self.view_setup_method_args()
+            rich.print(self._view_summary_stats(self.summary_stats))
+
+    def update_setup_method_args(self, setup_method_args: dict[str, Any]) -> None:
+        """Not available: the registered fields would not follow."""
+        raise NotImplementedError("Call `setup_anndata` with the new arguments, and create a new model.")
 
     @classmethod
-    def _from_arrays(cls, arrays: Mapping[str, Any], accelerator: str = "auto") -> Self:
-        _store.check_format(arrays)
+    def convert_legacy_save(cls, *_: Any, **__: Any) -> None:
+        """Not needed."""
+        raise NotImplementedError("`load` reads the models of every stdyer release, so none needs converting.")
 
-        def section(prefix: str) -> dict[str, Array]:
-            return {key.removeprefix(prefix): np.array(arrays[key]) for key in arrays if key.startswith(prefix)}
+    def _adopt(self, pipeline: Pipeline) -> None:
+        history = pipeline.network.history
+        by_epoch = history.groupby((history["round"] - 1).astype(int).rename("epoch"))["loss"].mean()
+        self.history_ = {name: history[[name]] for name in history} | {"train_loss": by_epoch.to_frame("train_loss")}
+        self._pipeline, self.is_trained_ = pipeline, True
 
-        try:
-            description = json.loads(str(arrays["description"]))
-            kind = cls._of_method(description["method"])
-            model = kind(None, **description["settings"])
-            model.source = Source(**description["source"])
-            model._fit = _store.unflatten(Fit, arrays, "fit")
-            model.n_domains = model._n_domains_given = len(model._fit.order)
-            n_input = model._fit.preparation.projection.weights.shape[0 if model.settings.reads_genes else 1]
-            model._create_module(n_input, model.n_domains, np.random.default_rng(0))
-            model.module.load_state_dict({name: torch.from_numpy(value) for name, value in section("module.").items()})
-        except (KeyError, TypeError, RuntimeError, json.JSONDecodeError) as error:
-            raise ValueError(f"The stored model is incomplete or damaged ({error!r}). Fit it again.") from error
-        if not isinstance(model, cls):
-            raise ValueError(f"This is a {kind.__name__} model. Load it with `stdyer.model.{kind.__name__}.load`.")
-        model.module.eval().to(Hardware(accelerator, devices=1).device())
-        model.history_ = {name: pd.DataFrame({name: values}) for name, values in section("history.").items()}
-        model.is_trained_ = True
-        return model
-
-    def _create_module(self, n_input: int, n_domains: int, rng: np.random.Generator) -> None:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(rng.integers(2**62)))
-            self.module = self._new_module(n_input, n_domains)
-
-    def _schedule(self, n_rounds: int, *, weight_decay: float, gradient_clip: float) -> Schedule:
-        s = self.settings
-        return Schedule(
-            n_rounds, s.steps_per_round, s.batch_size, s.learning_rate, weight_decay, gradient_clip, s.anneal
-        )
-
-    def _check_size(self, tissue: Tissue) -> None:
-        if tissue.n_units < _MIN_UNITS:
-            raise ValueError(f"The data has {tissue.n_units} units, and at least {_MIN_UNITS} are needed.")
-        if self.n_domains is not None:
-            check_count("n_domains", self.n_domains, 2, min(MAX_DOMAINS, tissue.n_units))
-        s = self.settings
-        values_per_unit = 3 * s.n_factors + (s.n_neighbors or 18) + s.n_latent + 3 * (self.n_domains or 10) + 20
-        check_memory(4 * values_per_unit * tissue.n_units, f"Labelling {tissue.n_units} units")
-
-    def _own_tissue(self) -> Tissue:
-        if self._tissue is None:
+    def _manager(self) -> AnnDataManager:
+        if self.adata_manager is None:
             raise ValueError("This model was loaded without data. Pass `adata`.")
-        return self._tissue
+        return self.adata_manager
 
-    def _prepare(self, tissue: Tissue) -> Prepared:
-        self._check_if_trained(warn=False)
-        return apply_preparation(tissue, self._fit.preparation, self.settings)
+    def _tissue(self, adata: AnnData | None) -> Tissue:
+        if adata is None or adata is self.adata:
+            return registered_tissue(self._manager())
+        # Other data is read where it lies: registering would write to it, and keep it alive in scvi-tools' stores.
+        return read_tissue(adata, self.pipeline.source if self.adata is None else registered_source(self._manager()))
 
-    def _predict(self, adata: AnnData | None = None) -> Prediction:
-        self._check_if_trained(warn=False)
+    def _units(self, adata: AnnData | None, indices: Indices) -> Array:
+        units = np.arange((self._manager().adata if adata is None else adata).n_obs)
+        return units if indices is None else np.atleast_1d(units[np.asarray(indices) if np.size(indices) else []])
+
+    def _predict(self, adata: AnnData | None) -> Prediction:
         if adata is not None:
-            return self._predict_tissue(read_tissue(adata, self.source))
-        self._prediction = self._prediction or self._predict_tissue(self._own_tissue())
-        return self._prediction
+            return self.pipeline.predict(self._tissue(adata))
+        if self._predicted is None or self._predicted[0] is not self.adata_manager:
+            self._predicted = self.adata_manager, self.pipeline.predict(self._tissue(None))
+        return self._predicted[1]
 
-    def _predict_tissue(self, tissue: Tissue) -> Prediction:
-        prepared = self._prepare(tissue)
-        probabilities, embedding = self._label(prepared, prepared.inputs(self.settings))
-        return self._judge(prepared, probabilities.take(self._fit.order, axis=1), embedding)
 
-    def _label(self, prepared: Prepared, inputs: Inputs) -> tuple[Array, Array]:
-        def network(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-            logits, embedding = self.module.encode(x, mask)
-            return logits.softmax(dim=1), embedding
-
-        probabilities, embedding = encode_units(network, self.device, inputs, prepared.table)
-        if prepared.is_fitted:
-            fill_empty_domains(probabilities)
-        return refine(self.settings.refinement, probabilities, prepared.table, prepared.tissue.layout), embedding
-
-    def _judge(self, prepared: Prepared, probabilities: Array, embedding: Array) -> Prediction:
-        confidence = self._fit.confidence(prepared.factors, prepared.table, probabilities)
-        confidence *= prepared.trust[prepared.tissue.batches]
-        empty = np.flatnonzero(prepared.empty)
-        confidence[empty[(prepared.table[empty] < 0).all(axis=1)]] = 0
-        return Prediction(probabilities, confidence, embedding)
+def _anndata_path(folder: Folder, prefix: str | None) -> Path:
+    return Path(folder) / f"{prefix or ''}{_ANNDATA_FILE}"

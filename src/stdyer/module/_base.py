@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from scvi.module.base import BaseModuleClass
@@ -17,6 +17,19 @@ class DomainModule(BaseModuleClass):
 
     `x` is units by slots by features, with the unit itself in slot 0, and `mask` marks the filled slots.
     """
+
+    @classmethod
+    @abstractmethod
+    def from_settings(cls, n_input: int, n_domains: int, settings: Any, n_nearest: int) -> Self:
+        """The untrained network that a model's `settings` describe."""
+
+    @abstractmethod
+    def reconstruct(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The expected features of each unit."""
+
+    @abstractmethod
+    def elbo(self, x: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
+        """Each unit's evidence lower bound, from one draw of standard normal `noise`."""
 
     @abstractmethod
     def encode(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

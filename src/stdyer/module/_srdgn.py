@@ -1,9 +1,14 @@
 """The spatially regularised graph-attention autoencoder."""
 
+from typing import Self
+
 import torch
 from scvi.module.base import LossOutput
 from torch import Tensor, nn
+from torch.distributions import Normal
 from torch.nn import functional
+
+from stdyer._settings import SRDGNSettings
 
 from ._base import DomainModule, attention_weights, floored, hidden_layers
 
@@ -15,6 +20,8 @@ class SRDGNModule(DomainModule):
     ----------
     n_input
         Genes of each unit.
+    n_domains
+        Components of the mixture on the embedding.
     n_hidden, n_latent
         Sizes of the hidden layers and of the embedding.
     reconstruction_weight, spatial_weight, detection_weight
@@ -24,6 +31,7 @@ class SRDGNModule(DomainModule):
     def __init__(
         self,
         n_input: int,
+        n_domains: int = 1,
         *,
         n_hidden: int = 512,
         n_latent: int = 30,
@@ -43,7 +51,20 @@ class SRDGNModule(DomainModule):
         self.decoder = nn.Sequential(*hidden_layers([n_latent, n_hidden]), nn.Linear(n_hidden, n_input))
         self.detection_slope = nn.Parameter(torch.ones(n_input))
         self.detection_bias = nn.Parameter(torch.zeros(n_input))
-        self.set_mixture(torch.zeros(1, n_latent), torch.zeros(1))
+        self.set_mixture(torch.zeros(n_domains, n_latent), torch.zeros(n_domains))
+
+    @classmethod
+    def from_settings(cls, n_input: int, n_domains: int, settings: SRDGNSettings, n_nearest: int) -> Self:
+        """The untrained network that a model's `settings` describe."""
+        return cls(
+            n_input,
+            n_domains,
+            n_hidden=settings.n_hidden,
+            n_latent=settings.n_latent,
+            reconstruction_weight=settings.reconstruction_weight,
+            spatial_weight=settings.spatial_weight,
+            detection_weight=settings.detection_weight,
+        )
 
     def set_mixture(self, weights: Tensor, biases: Tensor) -> None:
         """Install the linear log-posterior of a mixture on the embedding."""
@@ -62,6 +83,14 @@ class SRDGNModule(DomainModule):
         """The mixture's logits, and the embedding."""
         z = self.inference(x, mask)["z"]
         return floored(functional.linear(z, self.mixture_weights, self.mixture_biases)), z
+
+    def reconstruct(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The decoded genes."""
+        return self.generative(self.inference(x, mask)["z"])["genes"]
+
+    def elbo(self, x: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
+        """The encoder draws nothing and has no prior, which leaves the Gaussian likelihood behind the squared error."""
+        return Normal(self.reconstruct(x, mask), 1).log_prob(x[:, 0]).sum(dim=1)
 
     def generative(self, z: Tensor) -> dict[str, Tensor]:
         """The reconstructed genes, and the logits of their being detected."""

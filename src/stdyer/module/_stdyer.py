@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from scvi.module.base import LossOutput
 from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
+
+from stdyer._settings import StDyerSettings
 
 from ._base import DomainModule, attention_weights, floored, hidden_layers
 
@@ -44,7 +46,7 @@ class StDyerModule(DomainModule):
         n_hidden: int = 64,
         n_latent: int = 16,
         attention: bool = True,
-        n_nearest: int = 4,
+        n_nearest: int = 0,
         neighbor_weight: float = 0.5,
     ) -> None:
         super().__init__()
@@ -69,6 +71,20 @@ class StDyerModule(DomainModule):
         # Attention starts as a plain mean.
         nn.init.zeros_(self.query.weight)
         nn.init.zeros_(self.query.bias)
+
+    @classmethod
+    def from_settings(cls, n_input: int, n_domains: int, settings: StDyerSettings, n_nearest: int) -> Self:
+        """The untrained network that a model's `settings` describe."""
+        return cls(
+            n_input,
+            n_domains,
+            encoder_layers=settings.encoder_layers,
+            n_hidden=settings.n_hidden,
+            n_latent=settings.n_latent,
+            attention=settings.attention,
+            n_nearest=n_nearest if settings.fine_pooling else 0,
+            neighbor_weight=settings.neighbor_weight,
+        )
 
     def pool(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The pooled features of each window, and its own unit's features."""
@@ -97,6 +113,18 @@ class StDyerModule(DomainModule):
         latent = self.latent_head(context) + logits.softmax(dim=1) @ self.latent_shift
         return logits, latent.chunk(2, dim=1)[0]
 
+    def reconstruct(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The mean of p(x|z) at the mean of q(z)."""
+        return self.generative(self.encode(x, mask)[1])["px"].loc
+
+    def elbo(self, x: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
+        """Each unit's evidence lower bound, from one draw of standard normal `noise`."""
+        own = x[:, 0]
+        # A unit that is its own only neighbour leaves the self loss.
+        targets = {"target_count": x.new_ones(len(x)), "target_sum": own, "target_squares": own**2}
+        output = self({"x": x, "mask": mask, "noise": noise} | targets)[2]
+        return -torch.stack([*output.reconstruction_loss.values(), *output.kl_local.values()]).sum(dim=0)
+
     def _get_inference_input(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return super()._get_inference_input(tensors) | {"noise": tensors["noise"]}
 
@@ -121,7 +149,7 @@ class StDyerModule(DomainModule):
         tensors: dict[str, Tensor],
         inference_outputs: dict[str, Any],
         generative_outputs: dict[str, Normal],
-        gaussian_weight: float = 1.0,
+        kl_weight: float = 1.0,
     ) -> LossOutput:
         """The self and neighbour losses, with each edge's term booked to the unit whose latent it decodes.
 
@@ -141,7 +169,7 @@ class StDyerModule(DomainModule):
         kl_z = count * (qy * kl_divergence(inference_outputs["qz"], generative_outputs["pz"]).sum(dim=2)).sum(dim=1)
         kl_y = count * (qy * (log_qy - self.domain_prior.log())).sum(dim=1)
         return LossOutput(
-            loss=(reconstruction + gaussian_weight * kl_z + kl_y).mean(),
+            loss=(reconstruction + kl_weight * kl_z + kl_y).mean(),
             reconstruction_loss=reconstruction,
             kl_local={"kl_z": kl_z, "kl_y": kl_y},
         )

@@ -14,6 +14,7 @@ from scipy.optimize import linear_sum_assignment
 
 from stdyer._colors import further_colors
 from stdyer._input import Data, find_image, get_column, get_labels, get_table
+from stdyer._keys import Keys
 from stdyer._results import category_colors, result_layout
 from stdyer._utils import Array, cross_count
 
@@ -87,7 +88,8 @@ def domains(
     if color is None:
         colorings = [by_category(key, labels, palette, highlighted)]
     else:
-        column = f"{key}_{color}" if f"{key}_{color}" in table.obs else color
+        column = {"confidence": Keys(key).confidence, "border_distance": Keys(key).border_distance}.get(color)
+        column = column if column and column in table.obs.columns else color
         colorings = [_by_value(color, get_column(table, column, "color"), np.isin(labels.codes, highlighted))]
     if truth_key is not None:
         truth = get_labels(table, truth_key, "truth_key")

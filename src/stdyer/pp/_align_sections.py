@@ -1,6 +1,5 @@
 """Putting consecutive sections in one frame."""
 
-import warnings
 from dataclasses import replace
 from typing import Literal
 
@@ -8,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from stdyer._input import Data, Source, copy_data, get_table, read_tissue
-from stdyer._log import logger
-from stdyer._prepare import fit_preparation
+from stdyer._log import logger, warn
+from stdyer._pipeline import prepare
 from stdyer._results import check_target
 from stdyer._settings import StDyerSettings
 from stdyer._utils import Seed
@@ -76,13 +75,14 @@ def align_sections(
             f"{len(rows)}, the smallest with {min(map(len, rows))} units."
         )
     rng = np.random.default_rng(rng)
-    prepared = fit_preparation(tissue, StDyerSettings(), rng)[0]
+    prepared = prepare(tissue, StDyerSettings(), rng)
+    profiles = prepared.graph.smooth(prepared.features.factors)
 
     aligned = layout.coords.copy()
-    fixed = Section(aligned[rows[0], :2], prepared.profiles(rows[0]))
+    fixed = Section(aligned[rows[0], :2], profiles[rows[0]])
     pairs = []
     for own, name, previous in zip(rows[1:], names[1:], names, strict=False):
-        moving = Section(aligned[own, :2], prepared.profiles(own))
+        moving = Section(aligned[own, :2], profiles[own])
         match = register(moving, fixed, allow_reflection, rng)
         fixed = replace(moving, points=moving.points @ match.rotation + match.shift)
         aligned[own, :2] = fixed.points
@@ -91,7 +91,7 @@ def align_sections(
         summary = f"{name!r} on {previous!r}: overlap {match.overlap:.0%}, correlation {match.correlation:.2f}"
         logger.info(f"aligned {summary}")
         if match.correlation < _POOR_CORRELATION:
-            warnings.warn(f"A poor match for {summary}. Check that the sections are consecutive.", stacklevel=2)
+            warn(f"A poor match for {summary}. Check that the sections are consecutive.")
 
     result = copy_data(data, table_key) if copy else data
     table = get_table(result, table_key)

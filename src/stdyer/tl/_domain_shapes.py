@@ -10,6 +10,7 @@ from spatialdata.models import ShapesModel
 from spatialdata.transformations import Identity
 
 from stdyer._input import Data, get_labels, get_table
+from stdyer._keys import Keys
 from stdyer._outlines import outline
 from stdyer._results import category_colors, result_layout
 
@@ -95,5 +96,5 @@ def domain_shapes(
                 elements[name] = ShapesModel.parse(own, transformations={system: Identity()})
         for name, element in elements.items():
             data.shapes[name] = element
-    table.obs[f"{key}_border_distance"] = distances
+    table.obs[Keys(key).border_distance] = distances
     return shapes

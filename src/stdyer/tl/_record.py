@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from stdyer import _state
 from stdyer._input import Source
+from stdyer._pipeline import Pipeline, Prediction
 from stdyer._results import write_result
-from stdyer.model import DomainModel
-from stdyer.model._base import Prediction
 
 
 def record_prediction(
     adata: AnnData,
     key: str,
-    model: DomainModel,
+    pipeline: Pipeline,
     prediction: Prediction,
     source: Source,
     *,
@@ -28,19 +28,18 @@ def record_prediction(
 ) -> None:
     """Write all fields of a result. The domains are numbered unless `names` are given."""
     n_domains = prediction.probabilities.shape[1]
-    preparation = model._fit.preparation
-    params |= {"method": model.method, "n_domains": n_domains, "input_kind": preparation.genes.kind}
-    params |= asdict(source) | asdict(model.settings) | {"n_neighbors": preparation.n_neighbors}
+    params |= {"method": pipeline.network.method, "n_domains": n_domains, "input_kind": pipeline.features.genes.kind}
+    params |= asdict(source) | asdict(pipeline.settings) | {"n_neighbors": pipeline.neighborhood.size}
     record = {
         "params": json.loads(json.dumps(params)),  # Turns tuples, which h5ad cannot hold, into lists.
-        "history": pd.concat(model.history_.values(), axis=1),
-        "model": model._to_arrays(),
+        "history": pipeline.network.history,
+        "model": _state.encode(pipeline),
     }
-    if model.n_domains_evidence is not None:
-        record["n_domains_evidence"] = model.n_domains_evidence
+    if pipeline.evidence is not None:
+        record["n_domains_evidence"] = pipeline.evidence
     if names is None:
         names = pd.Categorical.from_codes(np.arange(n_domains), [str(number) for number in range(n_domains)])
-    colors = model._fit.colors.tolist() if colors is None else colors
+    colors = pipeline.colors.tolist() if colors is None else colors
     write_result(adata, key, **vars(prediction), names=names, colors=colors, record=record)
 
 

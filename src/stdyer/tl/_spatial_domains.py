@@ -7,10 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from stdyer._input import Data, Source, Tissue, copy_data, get_table, read_tissue
+from stdyer._keys import Keys
 from stdyer._log import logger
+from stdyer._networks import network_type
+from stdyer._pipeline import Pipeline
 from stdyer._results import check_target
 from stdyer._utils import Array, Seed, cross_count
-from stdyer.model import DomainModel
+from stdyer.train._runner import Runner
 
 from ._record import record_prediction
 
@@ -84,8 +87,9 @@ def spatial_domains(
     copy
         Return a changed copy, and leave `data` as it is.
     options
-        `preset="paper"`, or any of :class:`~stdyer.model.Settings`, such as `n_neighbors` or `radius`, and of
-        :class:`~stdyer.model.StDyerSettings` or :class:`~stdyer.model.SRDGNSettings`.
+        `preset="paper"`, a whole `settings=` object, or any of :class:`~stdyer.model.Settings`, such as
+        `n_neighbors` or `radius`, and of :class:`~stdyer.model.StDyerSettings` or
+        :class:`~stdyer.model.SRDGNSettings`.
 
     Returns
     -------
@@ -110,23 +114,24 @@ def spatial_domains(
     >>> list(adata.obs["domain"].cat.categories)
     ['0', '1', '2']
     """
-    model_type = DomainModel._of_method(method)
     started = time.perf_counter()
+    kind = network_type(method)
+    network = kind(kind.settings_type.create(**options))
+    runner = Runner(accelerator, devices, num_nodes, strategy, progress)
     check_target(get_table(data, table_key), key_added, [use_rep, spatial_key, library_key, batch_key])
     source = Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, bool(stack))
     tissue = read_tissue(data, source, table_key)
-    model = model_type(tissue, n_domains, rng=rng, **options)
     logger.info(f"finding domains in {tissue.n_units} units of {len(tissue.layout.section_names)} section(s)")
-    model.train(accelerator=accelerator, devices=devices, num_nodes=num_nodes, strategy=strategy, progress=progress)
-    prediction = model._predict()
+    pipeline, prediction, _ = Pipeline.fit(tissue, n_domains, network, runner, np.random.default_rng(rng))
     _report_private_domains(tissue, prediction.probabilities)
 
     result = copy_data(data, table_key) if copy else data
     seed = int(rng) if isinstance(rng, Integral) else None
-    record_prediction(get_table(result, table_key), key_added, model, prediction, source, rng=seed)
+    record_prediction(get_table(result, table_key), key_added, pipeline, prediction, source, rng=seed)
+    keys = Keys(key_added)
     logger.info(
-        f"added {prediction.probabilities.shape[1]} domains as obs[{key_added!r}], with obs['{key_added}_confidence'] "
-        f"and obsm['X_{key_added}'] ({time.perf_counter() - started:.1f} s)"
+        f"added {len(pipeline.outputs)} domains as obs[{keys.labels!r}], with obs[{keys.confidence!r}] "
+        f"and obsm[{keys.embedding!r}] ({time.perf_counter() - started:.1f} s)"
     )
     return result if copy else None
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 
+from stdyer import _state
 from stdyer._features import GeneSpace
 from stdyer._input import Data, copy_data, get_labels, get_table, read_tissue
 from stdyer._log import logger
 from stdyer._results import check_target, current_names, get_record
 from stdyer._utils import Array, Seed, check_count, group_rows, subsample
-from stdyer.model import DomainModel
-from stdyer.model._attribution import attribute
+from stdyer.train._runner import Runner
 
 from ._record import recorded_source
 
@@ -87,18 +87,16 @@ def svg_ig(
             "the expression, or use `scanpy.tl.rank_genes_groups`."
         )
     names, labels = current_names(table, key), get_labels(table, key)
-    model = DomainModel._from_arrays(record["model"], accelerator)
-    prepared = model._prepare(read_tissue(data, source, table_key))
+    pipeline = _state.decode(record["model"], Runner(accelerator, 1).device)
+    tissue = read_tissue(data, source, table_key)
     rng = np.random.default_rng(rng)
     domains = group_rows(labels.codes.astype(np.int32) + 1)[1:]
     members = [subsample(rows, max_units, rng) for rows in domains]
-    found = attribute(model, prepared, members, names.codes == np.arange(len(members))[:, None], _N_STEPS)
+    found = pipeline.explain(tissue, members, names.codes == np.arange(len(members))[:, None], _N_STEPS)
 
-    present = prepared.reader.columns >= 0
-    columns, scores = prepared.reader.columns[present], found.scores[:, present].astype(np.float32)
-    differences, fold_changes = _contrasts(
-        found.z_scores, np.array(list(map(len, domains))), prepared.preparation.genes
-    )
+    present = found.columns >= 0
+    columns, scores = found.columns[present], found.scores[:, present].astype(np.float32)
+    differences, fold_changes = _contrasts(found.z_scores, np.array(list(map(len, domains))), pipeline.features.genes)
     directions = np.where(differences[:, present] > 0, 1, -1).astype(np.int8)
     ranks = np.lexsort((-scores, ~((scores > 0) & (directions > 0))))[:, :n_genes]
     groups = [str(name) for name in labels.categories]

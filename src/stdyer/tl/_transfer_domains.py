@@ -6,10 +6,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from stdyer import _state
 from stdyer._input import Data, Source, copy_data, get_table, read_tissue
 from stdyer._log import logger
 from stdyer._results import check_target, current_names, get_record, stored_colors
 from stdyer.model import DomainModel
+from stdyer.train._runner import Runner
 
 from ._record import record_prediction
 
@@ -76,20 +78,20 @@ def transfer_domains(
     key_added = key_added or key
     names = colors = None
     if isinstance(reference, DomainModel):
-        model = reference
+        pipeline = reference.pipeline
     elif isinstance(reference, str | os.PathLike):
-        model = DomainModel.load(reference, accelerator=accelerator)
+        pipeline = _state.decode(_state.read_arrays(reference), Runner(accelerator, 1).device)
     else:
         fitted = get_table(reference, reference_table_key)
-        model = DomainModel._from_arrays(get_record(fitted, key)["model"], accelerator)
+        pipeline = _state.decode(get_record(fitted, key)["model"], Runner(accelerator, 1).device)
         names = _name_all(current_names(fitted, key))
         own_colors = stored_colors(fitted, key) or {}
-        fallback = dict(zip(names, model._fit.colors.tolist(), strict=True))
+        fallback = dict(zip(names, pipeline.colors.tolist(), strict=True))
         colors = [str(own_colors.get(name, fallback[name])) for name in names.categories]
 
     source = Source(
         layer=layer,
-        use_rep=use_rep or model.source.use_rep,
+        use_rep=use_rep or pipeline.source.use_rep,
         spatial_key=spatial_key,
         library_key=library_key,
         batch_key=batch_key,
@@ -97,10 +99,10 @@ def transfer_domains(
         stack=bool(stack),
     )
     check_target(get_table(query, table_key), key_added, [source.use_rep, spatial_key, library_key, batch_key])
-    prediction = model._predict_tissue(read_tissue(query, source, table_key))
+    prediction = pipeline.predict(read_tissue(query, source, table_key))
     result = copy_data(query, table_key) if copy else query
     table = get_table(result, table_key)
-    record_prediction(table, key_added, model, prediction, source, names=names, colors=colors, transferred=True)
+    record_prediction(table, key_added, pipeline, prediction, source, names=names, colors=colors, transferred=True)
     logger.info(f"added obs[{key_added!r}]; the median confidence is {np.median(prediction.confidence):.2f}")
     return result if copy else None
 

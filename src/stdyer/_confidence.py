@@ -1,0 +1,79 @@
+"""How far to trust each label."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from stdyer._features import Features
+from stdyer._graph import Graph
+from stdyer._mixture import one_hot, tied_gaussians
+from stdyer._utils import Array, Config, blocks, thread_map
+
+
+@dataclass(frozen=True)
+class ConfidenceConfig(Config):
+    """The constants of the confidence."""
+
+    shrinkage: float = 0.1
+    # Softens the mixtures' predicted agreement.
+    temperature: float = 3.0
+    # Confidence halves at `reach` times the squared distance that bounds this quantile of a domain's units.
+    usual_quantile: float = 0.9
+    reach: float = 2.0
+    steepness: float = 4.0
+
+
+@dataclass(frozen=True)
+class ConfidenceModel:
+    """Predicts, from a unit's neighbourhood profile, how many of the starting mixtures would agree with its label.
+
+    `means` and `whitening` describe the domains, and `usual_distance` bounds the squared distance of most units.
+    """
+
+    config: ConfidenceConfig
+    weights: Array
+    biases: Array
+    means: Array
+    whitening: Array
+    usual_distance: Array
+
+    @classmethod
+    def fit(cls, profiles: Array, votes: Array, labels: Array, config: ConfidenceConfig) -> "ConfidenceModel":
+        """Fit on the training units' smoothed factors, the mixtures' votes and the final labels."""
+        weights, biases = tied_gaussians(profiles, votes, config.shrinkage).classifier()
+        domains = tied_gaussians(profiles, one_hot(labels, votes.shape[1]), config.shrinkage)
+        whitening = np.linalg.inv(np.linalg.cholesky(domains.covariance)).T.astype(np.float32)
+        distances = (((profiles - domains.means[labels]) @ whitening) ** 2).sum(axis=1)
+        usual = [
+            np.quantile(distances[labels == d], config.usual_quantile) if (labels == d).any() else 0
+            for d in range(votes.shape[1])
+        ]
+        floor = np.quantile(distances, config.usual_quantile) + 1e-6
+        return cls(config, weights, biases, domains.means.astype(np.float32), whitening, np.maximum(usual, floor))
+
+    def __call__(self, features: Features, graph: Graph, probabilities: Array) -> Array:
+        """The confidence of every unit, from 0 to 1."""
+        config, labels = self.config, probabilities.argmax(axis=1)
+        support, typical = np.empty_like(probabilities), np.empty(len(labels), np.float32)
+        confidence = np.empty(len(labels), np.float32)
+
+        def assess(rows: slice) -> None:
+            profiles = graph.mean(features.factors, rows)
+            agreement = softmax((profiles @ self.weights.T + self.biases) / config.temperature, axis=1)
+            support[rows] = (agreement + probabilities[rows]) / 2
+            distances = (((profiles - self.means[labels[rows]]) @ self.whitening) ** 2).sum(axis=1)
+            typical[rows] = 1 / (
+                1 + (distances / (config.reach * self.usual_distance[labels[rows]])) ** config.steepness
+            )
+
+        def pool(rows: slice) -> None:
+            around = graph.mean(support, rows)
+            confidence[rows] = around[np.arange(len(around)), labels[rows]] * typical[rows]
+
+        for step in (assess, pool):
+            thread_map(step, blocks(len(labels)))
+        confidence *= features.trust[features.tissue.batches]
+        empty = np.flatnonzero(features.empty)
+        confidence[empty[(graph.neighbors[empty] < 0).all(axis=1)]] = 0
+        return confidence.clip(0, 1)

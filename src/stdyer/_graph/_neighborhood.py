@@ -1,0 +1,115 @@
+"""A tissue's graph, and the size of its neighbourhoods."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stdyer._input import Layout, Tissue
+from stdyer._settings import Settings
+from stdyer._utils import Array, Config, blocks, thread_map
+
+from ._spatial import Space, user_table
+from ._windows import window_mean, with_self
+
+
+@dataclass(frozen=True)
+class GraphConfig(Config):
+    """The constants of the graph."""
+
+    # The numbers of neighbours to choose from. The smallest is also the finest view, which keeps small domains sharp.
+    sizes: tuple[int, ...] = (4, 6, 8, 12, 18)
+    # An edge this many times longer than the usual reach of a neighbourhood crosses a gap in the tissue.
+    gap: float = 3.0
+    tolerated_blur: float = 0.25
+    max_signal_loss: float = 0.12
+    candidates_per_neighbor: int = 3
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Each unit's `neighbors`. `space` can find more, unless the user's own graph or radius has fixed them."""
+
+    neighbors: Array
+    layout: Layout
+    space: Space | None = None
+
+    @property
+    def width(self) -> int:
+        """The most neighbours that a unit has."""
+        return self.neighbors.shape[1]
+
+    def windows(self, units: Array | slice, width: int | None = None) -> Array:
+        """Each of `units`, followed by its nearest `width` neighbours."""
+        rows = np.arange(*units.indices(len(self.neighbors))) if isinstance(units, slice) else units
+        return with_self(rows, self.neighbors[units, :width])
+
+    def mean(self, values: Array, units: Array | slice, width: int | None = None) -> Array:
+        """The profiles of `units`: the mean of `values` in their windows."""
+        return window_mean(values, self.windows(units, width))
+
+    def smooth(self, values: Array) -> Array:
+        """The profile of every unit."""
+        profiles = np.empty_like(values)
+
+        def average(rows: slice) -> None:
+            profiles[rows] = self.mean(values, rows)
+
+        thread_map(average, blocks(len(values)))
+        return profiles
+
+    def drop_edges_to(self, dropped: Array) -> None:
+        """Let no unit have one of the `dropped` as a neighbour."""
+        if dropped.any():
+            for rows in blocks(len(dropped)):
+                self.neighbors[rows][dropped[self.neighbors[rows]]] = -1
+
+
+def build_graph(tissue: Tissue, settings: Settings, config: GraphConfig) -> Graph:
+    """The user's graph, or else the widest one that the settings allow."""
+    source, layout = tissue.source, tissue.layout
+    if tissue.user_graph is not None:
+        return Graph(user_table(tissue.user_graph, layout, str(source.connectivity_key)), layout)
+    width = settings.n_neighbors or max(config.sizes)
+    space = Space(layout, width, config.gap, radius=settings.radius, stack=source.stack)
+    return Graph(space.table(), layout, space if settings.radius is None else None)
+
+
+@dataclass(frozen=True)
+class Neighborhood:
+    """How many neighbours a model reads."""
+
+    config: GraphConfig
+    size: int
+
+    @classmethod
+    def fit(cls, graph: Graph, values: Array, units: Array, settings: Settings, config: GraphConfig) -> "Neighborhood":
+        """The largest neighbourhood that predicts the `values` of `units` nearly as well as the best one does.
+
+        A larger neighbourhood removes more noise, until it starts to blur the structures. Noisy data tolerates more.
+        """
+        if graph.space is None or settings.n_neighbors is not None:
+            return cls(config, graph.width)
+        sizes, own = np.array(config.sizes), values[units]
+        errors = np.array([((own - window_mean(values, graph.neighbors[units, :size])) ** 2).mean() for size in sizes])
+        errors /= (own**2).mean() + 1e-12
+        noise = errors.min()
+        allowed = noise + min(config.tolerated_blur * noise**3, config.max_signal_loss * abs(1 - noise))
+        return cls(config, int(sizes[errors <= allowed].max()))
+
+    @property
+    def n_nearest(self) -> int:
+        """The neighbours in the finest view."""
+        return min(self.config.sizes)
+
+    def narrow(self, graph: Graph) -> Graph:
+        """`graph`, cut to this size."""
+        if graph.space is None:
+            return graph
+        return replace(graph, neighbors=np.ascontiguousarray(graph.neighbors[:, : self.size]))
+
+    def candidates(self, graph: Graph, units: Array, dropped: Array) -> Array:
+        """A wider circle around each of `units`, which begins with its neighbours."""
+        if graph.space is None:
+            return graph.neighbors[units]
+        wider = graph.space.nearest(units, self.config.candidates_per_neighbor * graph.width)[:, graph.width :]
+        return np.hstack([graph.neighbors[units], np.where(dropped[wider], -1, wider)])

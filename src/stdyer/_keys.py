@@ -1,0 +1,51 @@
+"""The names of a result's fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Every name that follows from `key_added`, which names the labels in `obs` and the record in `uns`."""
+
+    labels: str
+
+    @property
+    def confidence(self) -> str:
+        """In `obs`."""
+        return f"{self.labels}_confidence"
+
+    @property
+    def border_distance(self) -> str:
+        """In `obs`."""
+        return f"{self.labels}_border_distance"
+
+    @property
+    def embedding(self) -> str:
+        """In `obsm`."""
+        return f"X_{self.labels}"
+
+    @property
+    def probabilities(self) -> str:
+        """In `obsm`."""
+        return f"{self.labels}_probabilities"
+
+    @property
+    def colors(self) -> str:
+        """In `uns`, as scanpy names it."""
+        return f"{self.labels}_colors"
+
+    @property
+    def dendrogram(self) -> str:
+        """In `uns`. scanpy's plots write it."""
+        return f"dendrogram_{self.labels}"
+
+    def fields(self) -> list[tuple[str, str]]:
+        """The part of an AnnData, and the name, of each field that a fit writes."""
+        return [
+            ("obs", self.labels),
+            ("obs", self.confidence),
+            ("obsm", self.embedding),
+            ("obsm", self.probabilities),
+            ("uns", self.labels),
+            ("uns", self.colors),
+        ]

@@ -1,0 +1,19 @@
+"""The third stage, which decides most of the result: the labels that the network is taught."""
+
+from ._config import PaperConfig, PartitionConfig
+from ._consensus import Partition, cluster_factors
+from ._n_domains import choose_n_domains
+from ._papers import cluster_communities, cluster_embedding, principal_components
+from ._views import Views
+
+__all__ = [
+    "PaperConfig",
+    "Partition",
+    "PartitionConfig",
+    "Views",
+    "choose_n_domains",
+    "cluster_communities",
+    "cluster_embedding",
+    "cluster_factors",
+    "principal_components",
+]

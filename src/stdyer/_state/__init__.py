@@ -1,0 +1,7 @@
+"""A fitted pipeline as plain arrays, in `uns` or in a file."""
+
+from ._codec import decode, encode
+from ._files import read_arrays, replacing, write_arrays
+from ._migrations import current
+
+__all__ = ["current", "decode", "encode", "read_arrays", "replacing", "write_arrays"]

@@ -1,0 +1,127 @@
+"""Converting stored models of earlier formats. A step spells its values out, so that later changes miss it."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stdyer._utils import Array
+
+from ._schema import FORMAT, check
+
+Arrays: TypeAlias = dict[str, Array]
+
+
+def _from_1(old: Arrays) -> dict[str, Any]:
+    prefixes = {
+        "fit.preparation.n_neighbors": "neighborhood.size",
+        "fit.preparation.landmarks": "features.batches.landmarks",
+        "fit.preparation.batch_means": "features.batches.means",
+        "fit.preparation.batch_offsets": "features.batches.shifts",
+        "fit.preparation.": "features.",
+        "fit.order": "outputs",
+        "fit.": "",
+        "": "",
+    }
+
+    def renamed(name: str) -> str:
+        prefix = next(filter(name.startswith, prefixes))
+        return prefixes[prefix] + name.removeprefix(prefix)
+
+    new = {renamed(name): value for name, value in old.items()}
+    description = json.loads(str(new.pop("description")))
+    is_stdyer = description["method"] == "stdyer"
+    # Format 1 left these to the code of release 0.1.0.
+    constants = {
+        "source": description["source"],
+        "settings": description["settings"]
+        | ({"weight_decay": 0.0, "prior_rate": 0.1} if is_stdyer else {"weight_decay": 1e-4}),
+        "neighborhood.config": {
+            "sizes": [4, 6, 8, 12, 18],
+            "gap": 3.0,
+            "tolerated_blur": 0.25,
+            "max_signal_loss": 0.12,
+            "candidates_per_neighbor": 3,
+        },
+        "features.config": {
+            "min_detections": 3,
+            "max_z_score": 10.0,
+            "max_components": 100,
+            "units_per_component": 30,
+            "agreement_power": 0.75,
+            "min_gene_overlap": 0.5,
+            "min_retained": 0.2,
+        },
+        "features.batches.config": {
+            "units_per_batch": 4000,
+            "n_landmarks": 96,
+            "n_probes": 24,
+            "n_starts": 6,
+            "max_reference_batches": 12,
+            "max_anchors": 6,
+            "width": 0.15,
+        },
+        "refinement": {
+            "n_voters": 6,
+            "full_vote_neighbors": 18,
+            "mlp_layers": [100],
+            "mlp_iterations": 1000,
+            "mlp_units": 50_000,
+        },
+        "confidence.config": {
+            "shrinkage": 0.1,
+            "temperature": 3.0,
+            "usual_quantile": 0.9,
+            "reach": 2.0,
+            "steepness": 4.0,
+        },
+    }
+    return {
+        **new,
+        **{name: json.dumps(values) for name, values in constants.items()},
+        "stdyer_version": "0.1.0",
+        "method": description["method"],
+        "module_class": "StDyerModule" if is_stdyer else "SRDGNModule",
+        "n_outputs": len(new["outputs"]),
+        "features.projection.scale": new["features.projection.agreement"] ** 0.75,
+    }
+
+
+# From each format to the next.
+MIGRATIONS: dict[int, Callable[[Arrays], dict[str, Any]]] = {1: _from_1}
+
+
+def current(stored: Mapping[str, Any]) -> Arrays:
+    """A checked copy of `stored`, in the current format."""
+    if "stdyer_format" not in stored:
+        raise ValueError("This is not a stdyer model: it has no format version.")
+    with refusing_damage():
+        arrays = _as_arrays(stored)
+        found = int(arrays["stdyer_format"])
+    if found > FORMAT:
+        raise ValueError(
+            f"The model has format {found}, from stdyer {arrays.get('stdyer_version', '(unknown)')}, and this stdyer "
+            f"reads up to {FORMAT}. Upgrade stdyer."
+        )
+    with refusing_damage():
+        for number in range(found, FORMAT):
+            arrays = _as_arrays(MIGRATIONS[number](arrays) | {"stdyer_format": number + 1})
+        check(arrays)
+    return arrays
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Report whatever goes wrong in reading a model as damage to it."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"The stored model is incomplete or damaged: {error}. Fit it again.") from error
+
+
+def _as_arrays(values: Mapping[str, Any]) -> Arrays:
+    arrays = {name: np.array(value) for name, value in values.items()}
+    # Text comes back from h5ad and zarr in other types.
+    return {name: np.array(a.tolist(), dtype=str) if a.dtype.kind in "OT" else a for name, a in arrays.items()}
