@@ -42,7 +42,7 @@ def test_the_elbo_rises(models):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_network_learns_labels_that_no_linear_rule_gives(seed):
     """Each domain joins two opposite kinds of tissue, so the linear classifier that q(y) starts as is at a loss."""
-    adata = st.datasets.simulate(900, 4, pattern="blobs", n_genes=40, rng=seed)
+    adata = st.datasets.simulate(900, 4, n_genes=40, rng=seed)
     kinds = adata.obs["truth"].cat.codes.to_numpy()
     rng = np.random.default_rng(seed)
     adata.obsm["xor"] = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]])[kinds] + rng.normal(0, 0.3, (900, 2))

@@ -9,6 +9,7 @@ from scvi.module.base import LossOutput
 from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 
+from stdyer._graph import GraphConfig
 from stdyer._settings import StDyerSettings
 
 from ._base import DomainModule, attention_weights, floored, hidden_layers
@@ -46,7 +47,7 @@ class StDyerModule(DomainModule):
         n_hidden: int = 64,
         n_latent: int = 16,
         attention: bool = True,
-        n_nearest: int = 0,
+        n_nearest: int = min(GraphConfig.sizes),
         neighbor_weight: float = 0.5,
     ) -> None:
         super().__init__()
