@@ -52,7 +52,7 @@ def test_a_seed_repeats_and_nothing_else_changes(adata, fitted):
         np.testing.assert_array_equal(getattr(adata.X, part), getattr(original.X, part))
     np.testing.assert_array_equal(adata.obsm["spatial"], original.obsm["spatial"])
     pd.testing.assert_frame_equal(adata.var, original.var)
-    domains(adata, rng=np.random.default_rng(1))
+    domains(adata, rng=np.random.default_rng(99))
     assert not np.array_equal(adata.obsm["X_domain"], fitted.obsm["X_domain"])
 
 
