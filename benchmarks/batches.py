@@ -18,7 +18,7 @@ from scipy.spatial import KDTree
 
 import stdyer as st
 
-SECTIONS = ["osmfish_sscortex", "dlpfc_151673", "merfish_hypo_m0.09", "baristaseq_visp_2"]
+SECTIONS = ["osmfish_sscortex", "dlpfc_151673", "merfish_hypo_m0.09", "baristaseq_visp_2", "simulated"]
 EFFECTS = ["none", "shift", "factors", "depth"]
 COMPOSITIONS = ["shared", "cropped", "uniform", "lesion 10%", "lesion 40%", "lesion 70%", "cores"]
 TUMOURS = ["her2st_B1", "her2st_D1", "her2st_E1", "her2st_G2", "her2st_H1"]
@@ -60,7 +60,9 @@ def plant(adata: ad.AnnData, effect: str, rng: np.random.Generator) -> None:
             counts[rows] += rng.poisson(0.3 * level * rng.exponential(size=len(level)), counts[rows].shape)
         elif effect == "factors":
             factors = rng.lognormal(0, 0.5, len(level))
-            counts[rows] = rng.binomial(counts[rows], factors.clip(max=1)) + rng.poisson(counts[rows] * (factors - 1).clip(0))
+            counts[rows] = rng.binomial(counts[rows], factors.clip(max=1)) + rng.poisson(
+                counts[rows] * (factors - 1).clip(0)
+            )
         elif effect == "depth":
             counts[rows] = rng.binomial(counts[rows], rng.uniform(0.25, 1))
     adata.X = sp.csr_matrix(counts, dtype=np.float32)
@@ -69,7 +71,11 @@ def plant(adata: ad.AnnData, effect: str, rng: np.random.Generator) -> None:
 def cohort(folder: Path, tissue: str, effect: str, composition: str, seed: int) -> ad.AnnData:
     rng = np.random.default_rng(seed)
     files = {"mpfc": panel(folder).query("group == 'mpfc'").index, "tumours": TUMOURS}.get(tissue, [tissue])
-    adata, annotation = load(folder, *rng.permutation(list(files)))
+    if tissue == "simulated":
+        adata = st.datasets.simulate(6000, 5, pattern="blobs", rng=seed)
+        annotation = adata.obs["truth"]
+    else:
+        adata, annotation = load(folder, *rng.permutation(list(files)))
     adata.obs["truth"] = annotation.astype(object)
     if len(files) == 1 and composition != "cores":
         adata.obs["section"] = rng.integers(3, size=adata.n_obs).astype(str)
@@ -91,7 +97,10 @@ def fit(folder: Path, job: tuple[str, str, str, int, bool]) -> dict[str, Any]:
     labels = adata.obs["domain"]
     sections = adata.obs.groupby("section", observed=True).indices.values()
     run = dict(zip(["tissue", "effect", "composition", "seed", "corrected"], job, strict=True))
-    return run | {"ari": ari(truth, labels), "by_section": np.mean([ari(truth.iloc[r], labels.iloc[r]) for r in sections])}
+    return run | {
+        "ari": ari(truth, labels),
+        "by_section": np.mean([ari(truth.iloc[r], labels.iloc[r]) for r in sections]),
+    }
 
 
 def cases(sections: list[str]) -> list[tuple[str, str, str]]:

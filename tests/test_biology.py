@@ -32,9 +32,9 @@ def test_planted_markers_come_first_and_scores_are_complete(method):
     totals = adata.varm["svg_ig"].sum(axis=0)
     np.testing.assert_allclose(totals, ranking["output_change"]["output_change"], rtol=0.02)
     if method == "stdyer":
-        # The outputs at the mean profile add up to one, whatever they are.
+        # At another domain's profile, a domain's output is next to nothing.
         outputs = [probabilities[probabilities.argmax(axis=1) == column, column].mean() for column in range(4)]
-        assert totals.sum() == pytest.approx(sum(outputs) - 1, rel=0.02)
+        np.testing.assert_allclose(totals, outputs, atol=0.03)
 
 
 def test_absent_genes_rank_after_present_ones(fitted):
@@ -66,7 +66,7 @@ def test_renamed_merged_and_subset_domains(fitted):
     assert set(part.var["marker_of"][part.uns["svg_ig"]["names"]["WM"][:4]]) == {truth_of(part, "WM")}
     assert st.pl.svg(part, n_genes=2).shape == (2, 3)
     part.obs.loc[part.obs_names[:10], "domain"] = "drawn"
-    with pytest.raises(ValueError, match="not split"):
+    with pytest.raises(ValueError, match="labelled by hand"):
         st.tl.svg_ig(part)
 
 

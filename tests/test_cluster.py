@@ -6,7 +6,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.mixture import GaussianMixture
 
 import stdyer as st
-from stdyer._features import FeatureConfig, fit_genes, recognise
+from stdyer._features import FeatureConfig, Kinds, fit_genes, recognise
 from stdyer._graph import Graph, Space
 from stdyer._input import Layout, read_matrix
 from stdyer._mixture import fit_mixture, kmeans, merge_clusters
@@ -17,10 +17,12 @@ def test_genes_are_scaled_as_scanpy_scales_them(adata):
     matrix = read_matrix(adata, None, None)
     survey = matrix.survey(np.arange(adata.n_obs))
     kind = recognise(matrix, survey)
-    reader = fit_genes(matrix, survey.rows, kind, 3000, FeatureConfig()).reader(matrix, kind, FeatureConfig())
+    reader = fit_genes(matrix, survey.rows, kind, 3000, FeatureConfig()).reader(matrix, Kinds([kind]), FeatureConfig())
     sc.pp.normalize_total(adata)
     expected = sc.pp.scale(np.log1p(adata.X.toarray()), max_value=10)
-    np.testing.assert_allclose(reader(survey.rows).toarray() - reader.centre, expected[:, reader.columns], atol=1e-2)
+    np.testing.assert_allclose(
+        reader(survey.rows, slice(None)).toarray() - reader.centre, expected[:, reader.columns], atol=1e-2
+    )
 
 
 def test_the_mixture_equals_scikit_learns():

@@ -23,11 +23,12 @@ def test_batch_effects_are_removed_by_default():
     assert ari(adata.obs["truth"], domains(adata, library_key="section", batch_key=False)) < 0.5
 
 
-def test_a_domain_of_one_sample_stays_its_own(log):
+def test_a_domain_of_one_sample_stays_its_own():
     adata = st.datasets.simulate(900, 5, n_sections=3, rare_share=0.25, batch_effect=0.5)
-    labels = domains(adata, 5, library_key="section")
+    with pytest.warns(UserWarning, match="domain 4 comes almost entirely from batch 'S0'"):
+        labels = domains(adata, 5, library_key="section")
     assert best_f1(adata.obs["truth"] == "D4", labels) > 0.85
-    assert "domain 4 comes almost entirely from batch 'S0'" in log()
+    assert list(adata.uns["domain"]["diagnostics"]["domains"]["private_to"]) == ["", "", "", "", "S0"]
 
 
 @pytest.mark.parametrize(("kept", "at_least"), [(["L1", "L2/3", "L5", "L6"], 0.83), (["L1", "L2/3"], 0.75)])
@@ -48,7 +49,8 @@ def test_a_moved_and_cropped_section_is_aligned_back(mirror):
     with pytest.raises(ValueError, match="align_sections"):
         domains(adata, library_key="section", stack=True)
 
-    st.pp.align_sections(adata, "section", allow_reflection=mirror < 0)
+    st.pp.align_sections(adata, "section")
+    assert adata.uns["spatial_aligned"]["mirrored"].iloc[0] == (mirror < 0)
     spacing = np.linalg.norm(original[1] - original[0])
     assert np.linalg.norm(adata.obsm["spatial_aligned"] - original, axis=1).max() < spacing
     assert adata.uns["spatial_aligned"]["overlap"].iloc[0] > 0.95

@@ -18,12 +18,12 @@ _FEW = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#17becf", "#e377
 _DISTINCT = 45
 
 
-def domain_colors(layout: Layout, labels: Array, n_domains: int) -> list[str]:
+def domain_colors(layout: Layout | None, labels: Array, n_domains: int) -> list[str]:
     """One colour for each domain. Negative `labels` are missing."""
     palette = _FEW if n_domains <= len(_FEW) else colorcet.b_glasbey_category10[: n_domains + n_domains // 2]
     lab = rgb2lab(np.array([to_rgb(color) for color in palette]))
     distances = cdist(lab, lab).clip(max=_DISTINCT)
-    touching = _touching(layout, labels, n_domains)
+    touching = np.zeros((n_domains, n_domains), bool) if layout is None else _touching(layout, labels, n_domains)
     chosen = np.full(n_domains, -1)
     uses = np.zeros(len(palette))
     for domain in np.argsort(-touching.sum(axis=1), kind="stable"):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import erf, softmax
 
 from stdyer._features import Features
 from stdyer._graph import Graph
@@ -22,6 +22,8 @@ class ConfidenceConfig(Config):
     usual_quantile: float = 0.9
     reach: float = 2.0
     steepness: float = 4.0
+    # It also halves where a profile lies this many standard deviations of a unit out along an unseen pattern.
+    unseen_reach: float = 1.5
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,17 @@ class ConfidenceModel:
         floor = np.quantile(distances, config.usual_quantile) + 1e-6
         return cls(config, weights, biases, domains.means.astype(np.float32), whitening, np.maximum(usual, floor))
 
+    def trust(self, features: Features) -> Array:
+        """Batches by domains: how surely the domain stays itself, wherever the batch's shift truly lies."""
+        slopes = self.weights[:, None] - self.weights
+        margins = 0.5 * (slopes * (self.means[:, None] - self.means)).sum(axis=2)
+        # The way from each domain's mean to the border with each other, in standard deviations of the factors.
+        ways = np.abs(margins) / (np.linalg.norm(slopes * features.projection.scale, axis=2) + 1e-12)
+        np.fill_diagonal(ways, np.inf)
+        return erf((ways.min(axis=1) + 1e-6) / (np.sqrt(2) * features.uncertainty[:, None] + 1e-12))
+
     def __call__(self, features: Features, graph: Graph, probabilities: Array) -> Array:
-        """The confidence of every unit, from 0 to 1."""
+        """The confidence of every unit, from 0 to 1, were its batch's shift certain."""
         config, labels = self.config, probabilities.argmax(axis=1)
         support, typical = np.empty_like(probabilities), np.empty(len(labels), np.float32)
         confidence = np.empty(len(labels), np.float32)
@@ -66,6 +77,9 @@ class ConfidenceModel:
             typical[rows] = 1 / (
                 1 + (distances / (config.reach * self.usual_distance[labels[rows]])) ** config.steepness
             )
+            if features.unseen is not None:
+                unseen = (graph.mean(features.unseen, rows) ** 2).max(axis=1, initial=0)
+                typical[rows] /= 1 + (unseen / config.unseen_reach**2) ** config.steepness
 
         def pool(rows: slice) -> None:
             around = graph.mean(support, rows)
@@ -73,7 +87,6 @@ class ConfidenceModel:
 
         for step in (assess, pool):
             thread_map(step, blocks(len(labels)))
-        confidence *= features.trust[features.tissue.batches]
         empty = np.flatnonzero(features.empty)
         confidence[empty[(graph.neighbors[empty] < 0).all(axis=1)]] = 0
         return confidence.clip(0, 1)

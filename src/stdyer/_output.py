@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ def staged(path: Path) -> Iterator[Path]:
     with TemporaryDirectory(prefix=".stdyer-", dir=path.parent) as folder:
         new = Path(folder) / name
         yield new
+        if path.exists():
+            shutil.copymode(path, new)  # A private file stays private.
         if not (new.is_dir() and path.exists()):
             new.replace(path)
         elif not _exchange(new, path):

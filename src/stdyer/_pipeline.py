@@ -1,7 +1,7 @@
 """The method from end to end: graph, features, partition, network, confidence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from stdyer._features import BatchConfig, FeatureConfig, FeatureModel, Features
 from stdyer._graph import Graph, GraphConfig, Neighborhood, build_graph
 from stdyer._input import Source, Tissue
 from stdyer._log import logger, warn
+from stdyer._mixture import one_hot
 from stdyer._networks import Attribution, Network, attribute
 from stdyer._partition import (
     PaperConfig,
@@ -46,11 +47,31 @@ class Constants:
 
 @dataclass(frozen=True)
 class Prediction:
-    """The results for every unit. A unit's label is its likeliest domain."""
+    """The results for the units of the tissue that `features` describe.
 
+    `trust` is the part of the confidence that rests on the batch correction. `columns` says which column of the
+    probabilities each of the model's domains went into.
+    """
+
+    features: Features
     probabilities: Array
     confidence: Array
+    trust: Array
     embedding: Array
+    columns: Array
+
+    @property
+    def labels(self) -> Array:
+        """Each unit's likeliest domain."""
+        return self.probabilities.argmax(axis=1)
+
+    def in_rows(self, name: str) -> Array:
+        """One of the results in the rows of the user's table, with zeros off the tissue."""
+        return self.features.tissue.spread(getattr(self, name), 0)
+
+    def merged(self, columns: Array) -> "Prediction":
+        """With each domain's probability added to the column that `columns` names for it."""
+        return replace(self, probabilities=self.probabilities @ one_hot(columns, columns.max() + 1), columns=columns)
 
 
 @dataclass(frozen=True)
@@ -162,7 +183,7 @@ class Pipeline:
         colors = np.array(domain_colors(graph.layout, labels, len(outputs)))
         stages = prepared.neighborhood, prepared.feature_model, network, constants.refinement, confidence
         pipeline = cls(tissue.source, *stages, outputs, colors, evidence)
-        return pipeline, Prediction(probabilities, confidence(features, graph, probabilities), embedding), units
+        return pipeline, pipeline._prediction(graph, features, probabilities, embedding), units
 
     @property
     def settings(self) -> Settings:
@@ -182,12 +203,20 @@ class Pipeline:
         # The paper's refinement depends on the order of the columns, so it sees the one that it saw in the fit.
         probabilities = refine(self.settings.refinement, probabilities, graph, self.refinement)
         probabilities = probabilities.take(np.argsort(np.argsort(self.outputs)), axis=1)
-        return Prediction(probabilities, self.confidence(features, graph, probabilities), embedding)
+        return self._prediction(graph, features, probabilities, embedding)
+
+    def _prediction(self, graph: Graph, features: Features, probabilities: Array, embedding: Array) -> Prediction:
+        trust = self.confidence.trust(features).astype(np.float32)[
+            features.tissue.batches, probabilities.argmax(axis=1)
+        ]
+        confidence = self.confidence(features, graph, probabilities) * trust
+        return Prediction(features, probabilities, confidence, trust, embedding, np.arange(len(self.outputs)))
 
     def explain(self, tissue: Tissue, members: list[Array], domains: Array, n_steps: int) -> Attribution:
         """The genes behind each group of units in `members`. `domains[g]` marks the domains that make group g up."""
         graph, features = self.transform(tissue)
-        return attribute(self.network, features, graph, members, self.outputs, domains, n_steps)
+        baselines = self.confidence.means @ self.features.projection.patterns.T
+        return attribute(self.network, features, graph, self.outputs, baselines, members, domains, n_steps)
 
     def elbo(self, tissue: Tissue, units: Array) -> Array:
         """The evidence lower bound of each of `units`."""
@@ -207,7 +236,7 @@ class Pipeline:
             values = self.network.reconstruct(inputs, graph.neighbors, units) @ features.projection.patterns[columns].T
         values *= genes.std[columns]
         values += genes.mean[columns]
-        if features.reader.kind.is_expression:
+        if features.reader.kinds.main.is_expression:
             values.clip(0, out=values)
         return pd.DataFrame(values, columns=genes.names[columns])
 

@@ -13,6 +13,8 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
+from stdyer._limits import available_under_limits
+
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.Generator | None
 
@@ -82,7 +84,7 @@ def check_count(name: str, value: object, low: int, high: float = np.inf) -> Non
 
 def check_memory(n_bytes: float, task: str) -> None:
     """Refuse work that cannot fit."""
-    available = psutil.virtual_memory().available
+    available = min(psutil.virtual_memory().available, available_under_limits())
     if n_bytes > available:
         raise MemoryError(
             f"{task} needs about {n_bytes / 1e9:.1f} GB, but {available / 1e9:.1f} GB are free. Fit on some of the "

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.spatial import KDTree
 from sklearn import metrics
 
-from stdyer._input import Data, get_labels, get_table
+from stdyer._input import Data, SpatialKey, get_labels, get_table
 from stdyer._keys import Keys
 from stdyer._results import result_layout
 from stdyer._utils import Array, Seed, subsample
@@ -24,7 +24,7 @@ def evaluate(
     *,
     key: str = "domain",
     truth_key: str | None = None,
-    spatial_key: str | None = None,
+    spatial_key: SpatialKey | None = None,
     library_key: str | Literal[False] | None = None,
     table_key: str | None = None,
     rng: Seed = 0,

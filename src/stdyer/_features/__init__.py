@@ -2,13 +2,15 @@
 
 from ._batch_effects import BatchConfig
 from ._config import FeatureConfig
+from ._expression import Expression, holds_expression
 from ._genes import GeneSpace, fit_genes
 from ._inputs import FactorInputs, GeneInputs, Inputs
 from ._model import FeatureModel, Features
-from ._values import recognise
+from ._values import Kinds, recognise
 
 __all__ = [
     "BatchConfig",
+    "Expression",
     "FactorInputs",
     "FeatureConfig",
     "FeatureModel",
@@ -16,6 +18,8 @@ __all__ = [
     "GeneInputs",
     "GeneSpace",
     "Inputs",
+    "Kinds",
     "fit_genes",
+    "holds_expression",
     "recognise",
 ]

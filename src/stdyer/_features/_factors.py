@@ -6,12 +6,12 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from stdyer._graph import window_mean, with_self
+from stdyer._graph import window_mean
 from stdyer._input import Matrix
-from stdyer._utils import Array, blocks, group_means, subsample
+from stdyer._utils import Array
 
-from ._config import FeatureConfig
 from ._genes import GeneReader
+from ._sample import Sample
 
 
 @dataclass(frozen=True)
@@ -44,54 +44,36 @@ class Projection:
         retained = (self.patterns * self.scale).T @ kept
         return (kept @ np.linalg.pinv(retained, rcond=reader.config.min_retained) * self.scale).astype(np.float32)
 
-    def apply(self, matrix: Matrix, reader: GeneReader) -> tuple[Array, Array]:
-        """The factors of every unit, and which units have no counts."""
-        weights = self.weights_for(reader).astype(np.float64)
-        origin = reader.centre @ weights
-        factors = np.empty((matrix.shape[0], weights.shape[1]), np.float32)
-        empty = np.zeros(matrix.shape[0], bool)
 
-        def project(rows: slice, chunk: sp.csr_array) -> None:
-            values = reader(chunk)
-            factors[rows] = values @ weights - origin
-            empty[rows] = reader.kind.is_expression & (np.diff(values.indptr) == 0)
+def project(matrix: Matrix, reader: GeneReader, weights: Array) -> tuple[Array, Array]:
+    """The z-scores of every unit times `weights`, and which units have no counts."""
+    weights = weights.astype(np.float64)
+    origin = reader.centre @ weights
+    factors = np.empty((matrix.shape[0], weights.shape[1]), np.float32)
+    empty = np.zeros(matrix.shape[0], bool)
 
-        matrix.map_chunks(project)
-        return factors, empty
+    def visit(rows: slice, chunk: sp.csr_array) -> None:
+        values = reader(chunk, rows)
+        factors[rows] = values @ weights - origin
+        empty[rows] = reader.kinds.main.is_expression & (np.diff(values.indptr) == 0)
 
-
-def sample_patches(neighbors: Array, n_genes: int, rng: np.random.Generator) -> Array:
-    """Ascending rows to fit on: all of a small input, or scattered neighbourhoods of a large one."""
-    size = int(np.clip(20_000_000 // n_genes, 25_000, 50_000))
-    rows = np.arange(len(neighbors))
-    if len(rows) <= size:
-        return rows
-    degree = (neighbors[:: len(rows) // 1000] >= 0).sum(axis=1).mean()
-    seeds = subsample(rows, size // (round(degree) + 1), rng)
-    patches = np.unique(with_self(seeds, neighbors[seeds]))
-    return patches[patches >= 0]
+    matrix.map_chunks(visit)
+    return factors, empty
 
 
-def fit_projection(
-    values: sp.csr_array, neighbors: Array, batches: Array, n_factors: int, config: FeatureConfig
-) -> Projection:
-    """Fit on scaled `values`, whose rows `neighbors` refers to. Differences between batches are left out."""
-    n_units, n_genes = values.shape
-    batch_means = group_means(values, batches, batches.max() + 1).astype(np.float32)
-
-    def centred(rows: slice) -> Array:
-        return values[rows].toarray() - batch_means[batches[rows]]
-
-    chunks = blocks(n_units, 2**23 // n_genes + 1)
-    covariance = np.zeros((n_genes, n_genes), np.float32)
-    for chunk in map(centred, chunks):
-        covariance += chunk.T @ chunk
-    n_components = min(config.max_components, n_genes, n_units - 1, max(8, n_units // config.units_per_component))
-    components = _leading_eigenvectors(covariance, n_components)
-    scores = np.concatenate([centred(rows) @ components for rows in chunks]).astype(np.float64)
+def fit_projection(sample: Sample, offsets: Array, n_factors: int) -> Projection:
+    """Fit on a `sample`, less each batch's `offsets`."""
+    n_units, config = len(sample.batches), sample.config
+    offsets = offsets + np.average(sample.means - offsets, axis=0, weights=sample.sizes)
+    covariance = sample.scatter
+    if sample.n_batches > 1:
+        kept = ((sample.means - offsets) * np.sqrt(sample.sizes)[:, None]).astype(np.float32)
+        covariance = covariance + kept.T @ kept
+    components = sample.components(covariance)
+    scores = sample.scores(components, offsets)
 
     # The unit is left out of its own neighbourhood, so that its private noise does not count as agreement.
-    shared = scores.T @ window_mean(scores, neighbors)
+    shared = scores.T @ window_mean(scores, sample.neighbors)
     total = scores.T @ scores
     total += (1e-6 * np.trace(total) / len(total) + 1e-12) * np.eye(len(total))
     agreement, directions = scipy.linalg.eigh((shared + shared.T) / 2, total)
@@ -103,13 +85,3 @@ def fit_projection(
     patterns = (covariance @ weights.astype(np.float32)).astype(np.float64)
     patterns = patterns @ np.linalg.pinv(weights.T @ patterns)
     return Projection(*(np.ascontiguousarray(part, np.float32) for part in (weights, patterns, agreement, scale)))
-
-
-def _leading_eigenvectors(covariance: Array, k: int) -> Array:
-    """By subspace iteration. scikit-learn's alternates between numpy's and scipy's threads, and takes twice as long."""
-    if len(covariance) <= 6 * k:
-        return np.linalg.eigh(covariance)[1][:, -k:]
-    basis = np.random.default_rng(0).standard_normal((len(covariance), 2 * k), dtype=np.float32)
-    for _ in range(3):
-        basis = np.linalg.qr(covariance @ (covariance @ basis))[0]
-    return basis @ np.linalg.eigh(basis.T @ covariance @ basis)[1][:, -k:]

@@ -13,7 +13,7 @@ from stdyer._log import warn
 from stdyer._utils import Array, subsample
 
 from ._config import FeatureConfig
-from ._values import ValueKind, row_totals, smallest_per_row
+from ._values import Kinds, ValueKind, row_totals, smallest_per_row
 
 _CONTROL = re.compile(
     r"ERCC[-_.]\d{5}|blank([-_. ]|\d|$)|NegControl|NegPrb|Negative\d|SystemControl|FalseCode|antisense_"
@@ -57,8 +57,9 @@ class GeneSpace:
             raise KeyError(f"The model does not use the genes {pd.Index(names).difference(own).tolist()}.")
         return found
 
-    def reader(self, matrix: Matrix, kind: ValueKind, config: FeatureConfig) -> "GeneReader":
+    def reader(self, matrix: Matrix, kinds: Kinds, config: FeatureConfig) -> "GeneReader":
         """Find these genes in `matrix`, by name."""
+        kind = kinds.main
         if kind.name != self.kind and not (kind.is_expression and self.kind in ("counts", "normalized", "logged")):
             raise ValueError(
                 f"The model was fitted on values of the kind {self.kind!r}, but {matrix.origin} is {kind.name!r}. "
@@ -79,7 +80,7 @@ class GeneSpace:
                     "of gene name, or fit the model on the shared genes."
                 )
             warn(f"{message} The others are used.")
-        return GeneReader(self, kind, columns, config)
+        return GeneReader(self, kinds, columns, config)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class GeneReader:
     """Turns rows of one matrix into a model's genes. `columns` is -1 for a gene that the matrix lacks."""
 
     genes: GeneSpace
-    kind: ValueKind
+    kinds: Kinds
     columns: Array
     config: FeatureConfig
 
@@ -96,8 +97,11 @@ class GeneReader:
         """What to subtract from the result of a call to get z-scores."""
         return np.where(self.columns >= 0, self.genes.mean / self.genes.std, 0).astype(np.float32)
 
-    def __call__(self, chunk: sp.csr_array) -> sp.csr_array:
-        """Normalised values over their standard deviation. They are not centred, so zeros stay zeros."""
+    def __call__(self, chunk: sp.csr_array, units: Array | slice) -> sp.csr_array:
+        """The normalised values of `units` over their standard deviation. They are not centred, so zeros stay zeros."""
+        return self.kinds.apply(self._scale, chunk, units)
+
+    def _scale(self, chunk: sp.csr_array, kind: ValueKind) -> sp.csr_array:
         present = np.flatnonzero(self.columns >= 0).astype(np.int32)
         values = chunk[:, self.columns[present]]
         if len(present) < len(self.columns):
@@ -105,10 +109,13 @@ class GeneReader:
                 (values.data, present[values.indices], values.indptr), (chunk.shape[0], len(self.columns))
             )
         values.eliminate_zeros()
-        if self.kind.is_expression:
+        if kind.name == "scaled" and self.kinds.main.is_expression:
+            # A section that was scaled on its own already holds z-scores.
+            return sp.csr_array(values.toarray().clip(max=self.config.max_z_score) + self.centre)
+        if kind.is_expression:
             depth = self.genes.depth * self.genes.share[present].sum()
-            values = _normalise(values, self.kind, depth)
-        if self.kind.name != "representation":
+            values = normalise(values, kind, depth)
+        if kind.name != "representation":
             values.data /= self.genes.std.take(values.indices)
             np.minimum(values.data, (self.centre + self.config.max_z_score).take(values.indices), out=values.data)
         return values
@@ -129,7 +136,7 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
         if len(columns) < 2:
             raise ValueError(f"{matrix.origin} has {len(columns)} genes that vary, and at least 2 are needed.")
         values = rows[:, columns]
-        ranked = _normalise(values, kind, _depth(values, kind)) if kind.is_expression else values
+        ranked = normalise(values, kind, _depth(values, kind)) if kind.is_expression else values
         # Ties are broken by the values themselves, so that the order of the columns never matters.
         fingerprint = np.random.default_rng(0).random(ranked.shape[0]) @ ranked
         columns = columns[np.lexsort((fingerprint, -_moments(ranked)[1].astype(np.float32)))[:n_genes]]
@@ -139,8 +146,8 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
     if kind.is_expression:
         values = values[np.diff(values.indptr) > 0]
         depth = _depth(values, kind)
-        share = _moments(_normalise(values, kind, depth, log=False))[0]
-        values = _normalise(values, kind, depth)
+        share = _moments(normalise(values, kind, depth, log=False))[0]
+        values = normalise(values, kind, depth)
     mean, std = _moments(values)
     if not std.any():
         raise ValueError(f"All units have the same values in {matrix.origin}, so there are no domains to find.")
@@ -164,7 +171,7 @@ def _depth(rows: sp.csr_array, kind: ValueKind) -> float:
     return float(np.median(totals))
 
 
-def _normalise(rows: sp.csr_array, kind: ValueKind, depth: float, *, log: bool = True) -> sp.csr_array:
+def normalise(rows: sp.csr_array, kind: ValueKind, depth: float, *, log: bool = True) -> sp.csr_array:
     values = kind.unlog(rows.data)
     sizes = np.diff(rows.indptr)
     values = values * np.repeat((depth / row_totals(rows, values)).astype(np.float32), sizes[sizes > 0])

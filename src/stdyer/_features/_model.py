@@ -5,22 +5,27 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from stdyer._graph import Graph, positions_among, window_mean
+from stdyer._graph import Graph, window_mean
 from stdyer._input import Tissue
 from stdyer._settings import Settings
 from stdyer._utils import Array, blocks, check_memory, group_means, group_rows, subsample
 
-from ._batch_effects import BatchConfig, BatchModel
+from ._batch_effects import BatchConfig, BatchModel, estimate_offsets
 from ._config import FeatureConfig
-from ._factors import Projection, fit_projection, sample_patches
+from ._factors import Projection, fit_projection, project
 from ._genes import GeneReader, GeneSpace, fit_genes
 from ._inputs import FactorInputs, GeneInputs, Inputs
-from ._values import recognise
+from ._sample import Sample, sample_patches
+from ._values import recognise_groups
 
 
 @dataclass(frozen=True)
 class Features:
-    """The corrected `factors` of a tissue's units, and which are `empty`; each batch's shift, and the `trust` in it."""
+    """The corrected `factors` of a tissue's units, which of them are `empty`, and each batch's shift.
+
+    `unseen` holds, for new tissue, each unit's place along spatial patterns that the model does not know, in standard
+    deviations of a unit.
+    """
 
     tissue: Tissue
     reader: GeneReader
@@ -28,15 +33,16 @@ class Features:
     factors: Array
     empty: Array
     shifts: Array
-    trust: Array
+    uncertainty: Array
+    unseen: Array | None = None
 
     def genes(self, rows: Array | None = None) -> GeneInputs:
         """The corrected genes of all units, or of the ascending `rows`."""
         matrix = self.tissue.matrix
         if rows is None:
-            values = sp.vstack(matrix.map_chunks(lambda _, chunk: self.reader(chunk)), format="csr")
+            values = sp.vstack(matrix.map_chunks(lambda units, chunk: self.reader(chunk, units)), format="csr")
         else:
-            values = self.reader(matrix.survey(rows).rows)
+            values = self.reader(matrix.rows(rows), rows)
         chosen = slice(None) if rows is None else rows
         batches, factors = self.tissue.batches[chosen], self.factors[chosen]
         n_batches = len(self.shifts)
@@ -45,7 +51,7 @@ class Features:
             # Of a shifted batch's mean, only what its corrected factors explain is kept.
             explained = group_means(factors, batches, n_batches) @ self.projection.patterns.T
             centres = (group_means(values, batches, n_batches) - explained).astype(np.float32)
-        return GeneInputs(values, centres, batches, self.reader.kind.is_expression)
+        return GeneInputs(values, centres, batches, self.reader.kinds.all_expression)
 
     def inputs(self, settings: Settings) -> Inputs:
         """What the network reads."""
@@ -73,42 +79,79 @@ class FeatureModel:
     ) -> tuple["FeatureModel", Features]:
         """The model, and the features of the tissue that it was fitted on. `graph` loses its edges to empty units."""
         matrix = tissue.matrix
-        rows = sample_patches(graph.neighbors, min(matrix.shape[1], settings.n_genes), rng)
+        rows = sample_patches(graph, tissue.batches, min(matrix.shape[1], settings.n_genes), rng)
         survey = matrix.survey(rows)
-        kind = recognise(matrix, survey)
-        genes = fit_genes(matrix, survey.rows, kind, settings.n_genes, config)
-        reader = genes.reader(matrix, kind, config)
-        values = reader(survey.rows)
+        kinds = recognise_groups(matrix, tissue.parts, survey, rows)
+        genes = fit_genes(matrix, kinds.of_main(survey.rows, rows), kinds.main, settings.n_genes, config)
+        reader = genes.reader(matrix, kinds, config)
+        sample = Sample.of(survey.rows, rows, reader, graph, tissue.batches)
         del survey
         if settings.reads_genes:
-            check_memory(16 * values.nnz / len(rows) * tissue.n_units, "Holding the genes of all units")
-        if kind.is_expression:
-            seen = np.diff(values.indptr) > 0
-            rows, values = rows[seen], values[seen]
-        neighbors = positions_among(rows, tissue.n_units)[graph.neighbors[rows]]
-        projection = fit_projection(values, neighbors, tissue.batches[rows], settings.n_factors, config)
-        del values
+            check_memory(16 * sample.values.nnz / len(rows) * tissue.n_units, "Holding the genes of all units")
 
-        factors, empty = projection.apply(matrix, reader)
+        offsets, variance = np.zeros_like(sample.means), 0.0
+        if sample.n_batches > 1 and _corrects(tissue, sample):
+            patterns = sample.patterns(_n_patterns(sample, batch_config))
+            origin = np.average(sample.means, axis=0, weights=sample.sizes)
+            offsets, variance = estimate_offsets(sample.moments(patterns, origin), batch_config)
+        projection = fit_projection(sample, offsets, settings.n_factors)
+        del sample
+
+        factors, empty = project(matrix, reader, projection.weights)
         graph.drop_edges_to(empty)
-        batches = BatchModel.fit(*_describe_batches(tissue, graph, factors, empty, batch_config), batch_config)
+        means, profiles = _describe_batches(tissue, graph, factors, empty, batch_config)
+        batches = BatchModel.fit(means, profiles, offsets @ projection.weights, variance, batch_config)
         _shift(factors, batches.shifts, tissue.batches, empty)
-        features = Features(tissue, reader, projection, factors, empty, batches.shifts, np.ones(len(batches.shifts)))
+        features = Features(tissue, reader, projection, factors, empty, batches.shifts, batches.uncertainty)
         return cls(config, genes, projection, batches), features
 
     def transform(self, tissue: Tissue, graph: Graph) -> Features:
         """The features of any tissue. `graph` loses its edges to empty units."""
-        matrix = tissue.matrix
-        survey = matrix.survey(subsample(np.arange(tissue.n_units), 5000, np.random.default_rng(0)))
-        reader = self.genes.reader(matrix, recognise(matrix, survey), self.config)
-        factors, empty = self.projection.apply(matrix, reader)
+        matrix, config = tissue.matrix, self.batches.config
+        rows = sample_patches(graph, tissue.batches, len(self.genes.names), np.random.default_rng(0))
+        survey = matrix.survey(rows)
+        reader = self.genes.reader(matrix, recognise_groups(matrix, tissue.parts, survey, rows), self.config)
+        weights = self.projection.weights_for(reader)
+        factors, empty = project(matrix, reader, weights)
         graph.drop_edges_to(empty)
-        means, profiles = _describe_batches(tissue, graph, factors, empty, self.batches.config)
-        shifts, trust = np.zeros_like(means), np.ones(len(means))
+        means, profiles = _describe_batches(tissue, graph, factors, empty, config)
+
+        shifts, variance, unseen = np.zeros_like(means), 0.0, None
+        # Batches without reach keep the shifts of the fit whatever is estimated, so that work is saved.
+        if (reach := self.batches.reach(means)).max() > 1e-4 and not empty[rows].all():
+            sample = Sample.of(survey.rows, rows, reader, graph, tissue.batches)
+            present = (reader.columns >= 0)[:, None]
+            known = np.linalg.qr(self.projection.patterns[:, : _n_patterns(sample, config)] * present)[0]
+            new = sample.patterns(min(config.n_new_patterns, (len(known) - known.shape[1]) // 3), known)
+            moments = sample.moments(np.hstack([known, new]), 0)
+            offsets = np.zeros_like(moments.means)
+            if _corrects(tissue, sample):
+                offsets, variance = estimate_offsets(moments, config)
+            shifts = offsets @ weights
+            # What the factors do account for is not new.
+            noise = moments.spread - np.average(moments.spatial, axis=0, weights=moments.sizes)
+            axes = (new - weights @ (self.projection.patterns.T @ new)) / np.sqrt(
+                noise[known.shape[1] :].clip(moments.variance)
+            )
+            unseen = project(matrix, reader, axes)[0]
+            _shift(unseen, offsets @ axes, tissue.batches, empty)
+            unseen *= (reach / (reach + 0.01))[tissue.batches, None]
+        uncertainty = np.zeros(len(means))
         if tissue.source.batch_key is not False:
-            shifts, trust = self.batches.transform(means, profiles)
+            shifts, uncertainty = self.batches.transform(means, profiles, shifts, variance)
         _shift(factors, shifts, tissue.batches, empty)
-        return Features(tissue, reader, self.projection, factors, empty, shifts, trust)
+        return Features(tissue, reader, self.projection, factors, empty, shifts, uncertainty, unseen)
+
+
+def _corrects(tissue: Tissue, sample: Sample) -> bool:
+    """Cell types are already the same in every sample, so a difference in them is biology, unless the user objects."""
+    batch_key = tissue.source.batch_key
+    return batch_key is not False and len(sample.centre) > 1 and (batch_key is not None or not sample.holds_shares)
+
+
+def _n_patterns(sample: Sample, config: BatchConfig) -> int:
+    """Half of the features are always left, to measure the batch effect on."""
+    return min(config.n_patterns, len(sample.centre) // 2)
 
 
 def _describe_batches(

@@ -1,5 +1,7 @@
 """Recognising what has already been done to a matrix."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,12 +9,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from stdyer._input import Matrix, Survey
-from stdyer._utils import Array
+from stdyer._utils import Array, group_rows
 
 # No logged expression reaches this: log2 of a million is 19.9.
 _MAX_LOGGED = 21
 # The standard deviation of the logarithm of real units' totals stays below this.
 _MAX_DEPTH_SPREAD = 1.5
+# Fewer values than this do not show what a section holds.
+_MIN_VALUES = 50
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,63 @@ def recognise(matrix: Matrix, survey: Survey) -> ValueKind:
     logged = ValueKind("logged", matrix.log_base or np.e)
     spread = np.log(row_totals(rows, logged.unlog(rows.data))).std()
     return logged if spread < _MAX_DEPTH_SPREAD else ValueKind("normalized")
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """The `kinds` of values in a matrix, from the commonest, and which each unit has if there are several."""
+
+    kinds: list[ValueKind]
+    codes: Array | None = None
+
+    @property
+    def main(self) -> ValueKind:
+        """The kind that genes are chosen and scaled on."""
+        return self.kinds[0]
+
+    @property
+    def all_expression(self) -> bool:
+        """Whether every zero means that a gene was not detected."""
+        return all(kind.is_expression for kind in self.kinds)
+
+    def of_main(self, values: sp.csr_array, units: Array) -> sp.csr_array:
+        """Those of the `values` of `units` that are of the main kind."""
+        return values if self.codes is None else values[self.codes[units] == 0]
+
+    def apply(
+        self, function: Callable[[sp.csr_array, ValueKind], sp.csr_array], values: sp.csr_array, units: Array | slice
+    ) -> sp.csr_array:
+        """Call `function` on the `values` of `units`, kind by kind."""
+        if self.codes is None:
+            return function(values, self.main)
+        parts = group_rows(self.codes[units])
+        results = [function(values[rows], kind) for rows, kind in zip(parts, self.kinds, strict=False) if len(rows)]
+        return sp.vstack(results, format="csr")[np.argsort(np.concatenate(parts))]
+
+
+def recognise_groups(matrix: Matrix, groups: Array, survey: Survey, rows: Array) -> Kinds:
+    """The kind of values in `groups` of units that may have been prepared apart, from a `survey` of `rows`."""
+    whole = recognise(matrix, survey)
+    if whole.name in ("counts", "representation") or groups.max() == 0:
+        return Kinds([whole])
+    found = []
+    for members in group_rows(groups[rows], groups.max() + 1):
+        own = survey.rows[members]
+        found.append(recognise(matrix, Survey(own, own.data.min() < 0)) if own.nnz >= _MIN_VALUES else None)
+    if whole.name == "scaled":
+        # Centred values are negative throughout. A few negatives, as from subtracting a background, prove nothing.
+        rest = survey.rows[np.array([kind is not None and kind.name == "scaled" for kind in found])[groups[rows]]]
+        if not rest.nnz or (rest.data < 0).mean() < 0.2:
+            return Kinds([whole])
+    else:
+        # Without whole counts behind them, small values could be of either kind, and the sections are judged together.
+        found = [kind if kind is not None and (kind.name == "counts" or kind.quantised) else whole for kind in found]
+    sizes = Counter[ValueKind]()
+    for kind, size in zip(found, np.bincount(groups), strict=True):
+        sizes.update({} if kind is None else {kind: size})
+    kinds = sorted(sizes, key=lambda kind: (not kind.is_expression, -sizes[kind]))
+    codes = np.array([kinds.index(kind) if kind else 0 for kind in found], np.int8)
+    return Kinds(kinds, codes[groups] if len(kinds) > 1 else None)
 
 
 def row_totals(rows: sp.csr_array, values: Array) -> Array:

@@ -1,10 +1,12 @@
 """AnnData or SpatialData in; a checked matrix, coordinates and sections out."""
 
 from ._containers import Data, copy_data, get_column, get_labels, get_table
-from ._images import Image, find_image
-from ._layout import Layout, read_groups, read_layout
+from ._coordinates import SpatialKey
+from ._elements import fit_affine, place_units, regions_of
+from ._images import Image, find_images
+from ._layout import Layout, UndeclaredSectionsError, on_tissue, read_groups, read_layout, spread
 from ._matrix import Matrix, Survey
-from ._tissue import Source, Tissue, read_matrix, read_tissue
+from ._tissue import Source, Tissue, read_matrix, read_raw, read_tissue
 
 __all__ = [
     "Data",
@@ -12,15 +14,23 @@ __all__ = [
     "Layout",
     "Matrix",
     "Source",
+    "SpatialKey",
     "Survey",
     "Tissue",
+    "UndeclaredSectionsError",
     "copy_data",
-    "find_image",
+    "find_images",
+    "fit_affine",
     "get_column",
     "get_labels",
     "get_table",
+    "on_tissue",
+    "place_units",
     "read_groups",
     "read_layout",
     "read_matrix",
+    "read_raw",
     "read_tissue",
+    "regions_of",
+    "spread",
 ]

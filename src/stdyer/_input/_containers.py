@@ -6,10 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from spatialdata import SpatialData, get_centroids
-from spatialdata.transformations import get_transformation
-
-from stdyer._utils import Array
+from spatialdata import SpatialData
 
 Data: TypeAlias = AnnData | SpatialData
 
@@ -63,39 +60,3 @@ def get_labels(adata: AnnData, key: str, argument: str = "key") -> pd.Categorica
     labels = pd.Categorical(get_column(adata, key, argument))
     used = np.bincount(labels.codes[labels.codes >= 0], minlength=len(labels.categories)) > 0
     return labels if used.all() else labels.remove_categories(labels.categories[~used])
-
-
-def region_key(table: AnnData) -> str | None:
-    """The column that names each row's element, if the table annotates any."""
-    return table.uns.get("spatialdata_attrs", {}).get("region_key")
-
-
-def coordinate_system(sdata: SpatialData, region: str) -> str:
-    """The system in which an element's positions are read: "global" if it has that, else its first."""
-    if region not in sdata:
-        raise KeyError(f"The table annotates the element {region!r}, which the SpatialData does not hold.")
-    systems = list(get_transformation(sdata[region], get_all=True))
-    return "global" if "global" in systems else systems[0]
-
-
-def element_coordinates(sdata: SpatialData, table: AnnData) -> Array:
-    """The centroid of each row's instance, joined by region and instance id."""
-    attrs = table.uns["spatialdata_attrs"]
-    regions = get_labels(table, attrs["region_key"], "region_key")
-    instances = get_column(table, attrs["instance_key"], "instance_key").to_numpy()
-    parts = []
-    for code, region in enumerate(regions.categories):
-        system = coordinate_system(sdata, region)
-        centroids = get_centroids(sdata[region], coordinate_system=system).compute()
-        if not centroids.index.is_unique:
-            raise ValueError(f"The element {region!r} repeats instance ids, so its rows cannot be told apart.")
-        rows = np.flatnonzero(regions.codes == code)
-        found = centroids.index.get_indexer(instances[rows])
-        if (found < 0).any():
-            raise ValueError(
-                f"{(found < 0).sum()} rows of the table name instances that the element {region!r} lacks, "
-                f"such as {instances[rows][found < 0][:5].tolist()}. Remove those rows."
-            )
-        parts.append(centroids.iloc[found][[axis for axis in "xyz" if axis in centroids]].set_axis(rows))
-    # A flat element beside a 3D one lies at z = 0.
-    return pd.concat(parts).fillna({"z": 0.0}).reindex(range(table.n_obs)).to_numpy()

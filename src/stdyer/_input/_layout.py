@@ -1,123 +1,177 @@
 """Where the units are: their coordinates and sections."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.spatial import KDTree
+from natsort import natsorted
 from spatialdata import SpatialData
 
-from stdyer._utils import Array, group_rows, subsample
+from stdyer._log import logger
+from stdyer._utils import Array, group_rows
 
-from ._containers import Data, coordinate_system, element_coordinates, get_labels, get_table, lookup, region_key
-
-_SAMPLE_LIKE = re.compile(
-    r"((tissue|brain)[ ._-]?)?"
-    r"(section|sample|library|batch|slice|slide|donor|patient|subject|specimen|replicate|dataset|orig\.ident)s?"
-    r"([ ._-]?(id|name|key|label|index|no|num|number))?",
-    re.IGNORECASE,
+from ._containers import Data, get_labels, get_table
+from ._coordinates import (
+    DEFAULT_KEY,
+    SpatialKey,
+    check_coordinates,
+    default_key,
+    describe,
+    global_key,
+    read_coordinates,
 )
+from ._elements import place_units, regions_of
+from ._matrix import Matrix
+from ._sections import Probe, join_adjoining
+
+_TISSUE_COLUMN = "in_tissue"
+
+
+class UndeclaredSectionsError(ValueError):
+    """The groups of `column` look like sections, and were not named as such."""
+
+    def __init__(self, column: str, *others: str) -> None:
+        super().__init__(column, *others)
+        self.column, self.others = column, list(others)
+
+    def __str__(self) -> str:
+        return (
+            f"The groups of `obs[{self.column!r}]` lie on top of each other, so they look like separate sections in "
+            f"one frame. Pass `library_key={self.column!r}`, or `library_key=False` if this is one section."
+        ) + (f" The same holds for {self.others}." if self.others else "")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Coordinates, and the section of each unit.
+    """Coordinates, and the section of each unit, which is -1 off the tissue.
 
-    `systems` names each section's coordinate system, where the coordinates come from SpatialData elements.
+    `spatial_key` and `library_key` say where they were found. `systems` names each section's coordinate system, where
+    the coordinates come from SpatialData elements.
     """
 
     coords: Array
     sections: Array
     section_names: list[str]
-    spatial_key: str = "spatial"
-    systems: list[str] | None = None
+    spatial_key: SpatialKey = DEFAULT_KEY
+    library_key: str | Literal[False] | None = None
+    systems: list[str | None] | None = None
 
     def rows(self) -> list[Array]:
         """The rows of each section."""
-        return group_rows(self.sections)
+        return group_rows(self.sections + 1)[1:]
+
+    def select(self, rows: Array) -> "Layout":
+        """The layout of these rows."""
+        return replace(self, coords=self.coords[rows], sections=self.sections[rows])
 
 
 def read_layout(
-    data: Data, spatial_key: str, library_key: str | Literal[False] | None, table_key: str | None
+    data: Data,
+    spatial_key: SpatialKey,
+    library_key: str | Literal[False] | None,
+    table_key: str | None,
+    *,
+    keep: Array | None = None,
+    matrix: Matrix | None = None,
+    judge: bool = True,
 ) -> Layout:
-    """Read and check the coordinates and sections."""
+    """Read and check the coordinates and sections.
+
+    Units off the tissue are left out, but for those to `keep`. Unless sections are named, or there is no need to
+    `judge` them again, the data is searched for undeclared ones, with the help of the expression in `matrix`.
+    """
     table = get_table(data, table_key)
     if table.n_obs == 0:
         raise ValueError("The data has no units.")
-    regions = region_key(table)
-    from_elements = isinstance(data, SpatialData) and regions is not None and spatial_key == "spatial"
-    if from_elements:
-        coords = _checked(element_coordinates(data, table), table, "The annotated elements")
-    else:
-        coords = _checked(lookup(table.obsm, spatial_key, "spatial_key", "`obsm`"), table, f"`obsm[{spatial_key!r}]`")
-
-    section_key = regions if library_key is None else library_key
-    sections, names = read_groups(table, section_key, "library_key")
-    if library_key is None:
-        _refuse_undeclared_sections(table, coords, sections)
+    rows = np.flatnonzero(on_tissue(table) if keep is None else on_tissue(table) | keep)
+    sections, names = read_groups(table, library_key, "library_key", rows)
+    regions = regions_of(table)
     systems = None
-    if from_elements and regions is not None:
-        elements = get_labels(table, regions)
-        systems = [coordinate_system(data, elements[rows[0]]) for rows in group_rows(sections)]
-    return Layout(coords, sections, names, spatial_key, systems)
+    if isinstance(data, SpatialData) and regions is not None and spatial_key == DEFAULT_KEY:
+        own = read_coordinates(table, DEFAULT_KEY, rows) if DEFAULT_KEY in table.obsm else None
+        coords, systems = place_units(data, table, rows, own)
+        check_coordinates(coords, table, rows, "The annotated elements")
+    else:
+        spatial_key = _resolve(table, rows, sections) if spatial_key == DEFAULT_KEY else spatial_key
+        coords = read_coordinates(table, spatial_key, rows if len(rows) < table.n_obs else slice(None))
+        check_coordinates(coords, table, rows, describe(spatial_key))
+
+    if library_key is None and regions is not None:
+        sections, names = _join_regions(coords, regions[rows], systems or [None] * len(regions.categories))
+    if library_key is None and judge:
+        probe = Probe(table, rows, coords, sections, matrix)
+        if library_key := probe.find_planes():
+            logger.info(f"the third coordinate only numbers the sections, so they are read from obs[{library_key!r}]")
+            sections, names = read_groups(table, library_key, "library_key", rows)
+        elif stacked := probe.find_stacked():
+            raise UndeclaredSectionsError(*stacked)
+    if systems is not None and regions is not None:
+        systems = [systems[regions.codes[rows[members[0]]]] for members in group_rows(sections)]
+    if len(rows) < table.n_obs:
+        coords, sections = spread(coords, rows, table.n_obs, np.nan), spread(sections, rows, table.n_obs, -1)
+    return Layout(coords, sections, names, spatial_key, library_key, systems)
 
 
-def read_groups(adata: AnnData, key: str | Literal[False] | None, argument: str) -> tuple[Array, list[str]]:
-    """The codes and names of a grouping column; one group where there is no key."""
+def spread(values: Array, rows: Array, n_rows: int, fill: float) -> Array:
+    """`values` in these rows of a longer array."""
+    whole = np.full((n_rows, *values.shape[1:]), fill, values.dtype)
+    whole[rows] = values
+    return whole
+
+
+def read_groups(
+    adata: AnnData, key: str | Literal[False] | None, argument: str, rows: Array | None = None
+) -> tuple[Array, list[str]]:
+    """The codes and names of a grouping column, in these rows; one group where there is no key."""
     if key is None or key is False:
-        return np.zeros(adata.n_obs, np.int32), ["all"]
+        return np.zeros(adata.n_obs if rows is None else len(rows), np.int32), ["all"]
     groups = get_labels(adata, key, argument)
+    groups = groups if rows is None or len(rows) == len(groups) else groups[rows].remove_unused_categories()
     if n_missing := int((groups.codes < 0).sum()):
         raise ValueError(f"`{argument}={key!r}` is missing for {n_missing} units. Fill it in, or remove those units.")
+    groups = _in_natural_order(groups)
     return groups.codes.astype(np.int32), [str(name) for name in groups.categories]
 
 
-def _checked(values: object, table: AnnData, origin: str) -> Array:
-    raw = np.asarray(values.to_memory() if hasattr(values, "to_memory") else values)
-    if raw.ndim != 2 or raw.shape[1] not in (2, 3):
-        raise ValueError(f"{origin} must hold 2 or 3 coordinates for each unit, but the shape is {raw.shape}.")
-    if raw.dtype.kind not in "iuf":
-        raw = pd.DataFrame(raw).apply(pd.to_numeric, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    coords = raw.astype(np.float64, copy=False)
-    bad = np.flatnonzero(~np.isfinite(coords).all(axis=1))
-    if len(bad):
-        raise ValueError(
-            f"{origin}: {len(bad)} units have missing or non-numeric coordinates, such as rows {bad[:5].tolist()} "
-            f"({table.obs_names[bad[:5]].tolist()}). Correct or remove them."
-        )
-    if (coords == coords[0]).all():
-        raise ValueError(f"{origin}: all {len(coords)} units lie at one point. Give their real positions.")
-    return coords
+def _in_natural_order(groups: pd.Categorical) -> pd.Categorical:
+    """Text in the order of the alphabet, where s10 comes before s2, was sorted by pandas and not by the user."""
+    names = list(groups.categories)
+    if groups.ordered or not all(isinstance(name, str) for name in names) or names != sorted(names):
+        return groups
+    numbers = pd.to_numeric(pd.Series(names), errors="coerce")
+    return groups.reorder_categories(
+        natsorted(names) if numbers.isna().any() else [names[i] for i in numbers.argsort()]
+    )
 
 
-def _refuse_undeclared_sections(adata: AnnData, coords: Array, sections: Array) -> None:
-    candidates = {key: get_labels(adata, key).codes for key in adata.obs.columns if _SAMPLE_LIKE.fullmatch(str(key))}
-    for key, groups in candidates.items():
-        if any(_overlap(coords[rows], groups[rows]) for rows in group_rows(sections)):
-            raise ValueError(
-                f"The groups of `obs[{key!r}]` overlap in space, so they look like separate sections in one frame. "
-                f"Pass `library_key={key!r}`, or `library_key=False` if this is one section."
-            )
+def on_tissue(table: AnnData) -> Array:
+    """Space Ranger marks the spots on bare glass, and its raw matrix keeps them."""
+    if _TISSUE_COLUMN not in table.obs.columns:
+        return np.ones(table.n_obs, bool)
+    marks = get_labels(table, _TISSUE_COLUMN)
+    glass = [code for code, mark in enumerate(marks.categories) if str(mark).lower() in ("0", "0.0", "false")]
+    is_glass = np.isin(marks.codes, glass)
+    return is_glass if is_glass.all() else ~is_glass
 
 
-def _overlap(coords: Array, groups: Array) -> bool:
-    """Whether many units have another group all around them. Along a shared border, it lies to one side."""
-    n_around = 12
-    if len(coords) <= n_around or not 1 < len(np.unique(groups)) <= len(coords) // 2:
-        return False
-    if coords.shape[1] == 3:
-        heights = pd.Series(coords[:, 2]).groupby(groups)
-        if (heights.min() == heights.max()).all() and heights.min().is_unique:
-            return False  # Sections placed at their own heights are a deliberate 3D frame.
-    probes = subsample(np.arange(len(coords)), 5000, np.random.default_rng(0))
-    around = KDTree(coords, balanced_tree=False).query(coords[probes], n_around + 1)[1]
-    foreign = groups[around] != groups[probes, None]
-    offsets = coords[around] - coords[probes, None]
-    directions = offsets / np.linalg.norm(offsets, axis=2, keepdims=True).clip(1e-300)
-    pull = np.linalg.norm((directions * foreign[..., None]).sum(axis=1), axis=1)
-    n_foreign = foreign.sum(axis=1)
-    surrounded = (n_foreign >= 4) & (pull < 0.3 * n_foreign)
-    return bool(surrounded.sum() > max(5, 0.15 * (n_foreign >= 4).sum()))
+def _resolve(table: AnnData, rows: Array, sections: Array) -> SpatialKey:
+    key = default_key(table)
+    wider = global_key(table, key, rows, sections)
+    if wider is not None:
+        logger.info(f"{describe(key)} is local to each field of view, so positions are read from {describe(wider)}")
+    elif key != DEFAULT_KEY:
+        logger.info(f"positions are read from {describe(key)}")
+    return wider or key
+
+
+def _join_regions(coords: Array, regions: pd.Categorical, systems: list[str | None]) -> tuple[Array, list[str]]:
+    if (regions.codes < 0).any():
+        raise ValueError(f"The region is missing for {(regions.codes < 0).sum()} units. Fill it in, or remove them.")
+    joined = dict(zip(regions.categories, join_adjoining(coords, regions.codes, systems), strict=True))
+    regions = _in_natural_order(regions.remove_unused_categories())
+    section_of = pd.factorize(np.array([joined[name] for name in regions.categories]))[0]
+    parts = [regions.categories[members] for members in group_rows(section_of)]
+    names = [str(part[0]) if len(part) == 1 else f"{part[0]} to {part[-1]}" for part in parts]
+    return section_of[regions.codes].astype(np.int32), names

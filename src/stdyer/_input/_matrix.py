@@ -1,6 +1,7 @@
 """One way to stream a matrix, whether it is sparse, dense, backed or lazy."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -44,35 +45,52 @@ class Matrix:
         self.genes = genes
         self.log_base = log_base
         self.shape: tuple[int, int] = values.shape
+        self._kept: Array | None = None
+
+    def select(self, rows: Array) -> "Matrix":
+        """A matrix of these ascending rows, which reads from the same storage."""
+        selected = copy(self)
+        selected._kept, selected.shape = rows, (len(rows), self.shape[1])
+        return selected
+
+    def rows(self, wanted: Array) -> sp.csr_array:
+        """The ascending rows `wanted`. In memory, they are read without a pass over the others."""
+        if isinstance(self._values, np.ndarray) or sp.issparse(self._values):
+            return _tidy(self._read(wanted if self._kept is None else self._kept[wanted]))
+        return _tidy(sp.vstack(self.map_chunks(lambda rows, chunk: chunk[_within(wanted, rows)]), format="csr"))
 
     def map_chunks(self, function: Callable[[slice, sp.csr_array], _Result]) -> list[_Result]:
         """Call `function(rows, values)` on each chunk. It must not change the values."""
         size = max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // self.shape[1])
         if isinstance(self._values, da.Array):
-            stored = self._values.chunksize[0]
-            size = stored * max(1, size // stored)
-        return thread_map(lambda rows: function(rows, self._read(rows)), blocks(self.shape[0], size))
+            size = self._values.chunksize[0] * max(1, size // self._values.chunksize[0])
+
+        def visit(rows: slice) -> _Result:
+            if self._kept is None:
+                return function(rows, self._read(rows))
+            kept = _within(self._kept, rows)
+            first = int(np.searchsorted(self._kept, rows.start))
+            return function(slice(first, first + len(kept)), self._read(rows)[kept])
+
+        stored = blocks(self._values.shape[0], size)
+        return thread_map(visit, [rows for rows in stored if self._kept is None or len(_within(self._kept, rows))])
 
     def survey(self, wanted: Array) -> Survey:
         """Check every value, and collect the ascending rows `wanted`."""
 
         def visit(rows: slice, chunk: sp.csr_array) -> tuple[sp.csr_array, int, float, float]:
-            first, last = np.searchsorted(wanted, [rows.start, rows.stop])
             low, high = chunk.data.min(initial=0), chunk.data.max(initial=0)
             n_bad = 0 if np.isfinite([low, high]).all() else int((~np.isfinite(chunk.data)).sum())
-            return chunk[wanted[first:last] - rows.start], n_bad, low, high
+            return chunk[_within(wanted, rows)], n_bad, low, high
 
         parts, n_bad, low, high = zip(*self.map_chunks(visit), strict=True)
         if sum(n_bad):
             raise ValueError(f"{self.origin} holds {sum(n_bad)} NaN or infinite values. Replace or remove them.")
         if min(low) == max(high) == 0:
             raise ValueError(f"All {self.shape[0] * self.shape[1]} values of {self.origin} are zero.")
-        rows = sp.vstack(parts, format="csr")
-        rows.sum_duplicates()
-        rows.eliminate_zeros()
-        return Survey(rows, min(low) < 0)
+        return Survey(_tidy(sp.vstack(parts, format="csr")), min(low) < 0)
 
-    def _read(self, rows: slice) -> sp.csr_array:
+    def _read(self, rows: slice | Array) -> sp.csr_array:
         chunk = self._values[rows]
         if isinstance(chunk, da.Array):
             chunk = chunk.compute(scheduler="synchronous")
@@ -85,3 +103,13 @@ class Matrix:
             chunk = chunk.copy()
             chunk.sum_duplicates()
         return chunk
+
+
+def _within(wanted: Array, rows: slice) -> Array:
+    """Where the ascending `wanted` stand in a chunk."""
+    return wanted[slice(*np.searchsorted(wanted, [rows.start, rows.stop]))] - rows.start
+
+
+def _tidy(rows: sp.csr_array) -> sp.csr_array:
+    rows.eliminate_zeros()
+    return rows

@@ -1,6 +1,6 @@
 """Everything that a model reads from the user's data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,8 @@ from anndata import AnnData
 from stdyer._utils import Array
 
 from ._containers import Data, get_table, lookup
-from ._layout import Layout, read_groups, read_layout
+from ._coordinates import SpatialKey
+from ._layout import Layout, read_groups, read_layout, spread
 from ._matrix import Matrix
 
 
@@ -20,16 +21,27 @@ class Source:
 
     layer: str | None = None
     use_rep: str | None = None
-    spatial_key: str = "spatial"
+    spatial_key: SpatialKey = "spatial"
     library_key: str | Literal[False] | None = None
     batch_key: str | Literal[False] | None = None
     connectivity_key: str | None = None
     stack: bool = False
 
+    def __post_init__(self) -> None:
+        # Values come from users and from files, in types that JSON does not take.
+        if not isinstance(self.spatial_key, str):
+            object.__setattr__(self, "spatial_key", tuple(map(str, self.spatial_key)))
+        for name in ("library_key", "batch_key", "stack"):
+            if isinstance(value := getattr(self, name), np.generic):
+                object.__setattr__(self, name, value.item())
+
 
 @dataclass(frozen=True)
 class Tissue:
-    """Checked input. It holds no annotation, so no model can see one."""
+    """Checked input. It holds no annotation, so no model can see one.
+
+    Its units are the `rows`, out of `n_rows`, that lie on the tissue. `source` says where the inputs were found.
+    """
 
     source: Source
     matrix: Matrix
@@ -37,25 +49,48 @@ class Tissue:
     batches: Array
     batch_names: list[str]
     user_graph: sp.csr_array | None
+    rows: Array
+    n_rows: int
 
     @property
     def n_units(self) -> int:
         """The number of spots or cells."""
         return self.matrix.shape[0]
 
+    @property
+    def parts(self) -> Array:
+        """The groups of units that may have been prepared apart: the sections, or the batches if there are more."""
+        return max(self.layout.sections, self.batches, key=np.max)
 
-def read_tissue(data: Data, source: Source, table_key: str | None = None) -> Tissue:
-    """Read and check what `source` names, without touching the matrix's values."""
+    def spread(self, values: Array, fill: float) -> Array:
+        """The units' `values` in the rows of the user's table."""
+        return values if self.n_units == self.n_rows else spread(values, self.rows, self.n_rows, fill)
+
+    def units(self, rows: Array) -> Array:
+        """The unit in each of these rows of the user's table, or -1."""
+        return self.spread(np.arange(self.n_units), -1)[rows]
+
+
+def read_tissue(
+    data: Data, source: Source, table_key: str | None = None, *, matrix: Matrix | None = None, keep: Array | None = None
+) -> Tissue:
+    """Read and check what `source` names, or another `matrix`. Units off the tissue are left out, but for `keep`."""
     table = get_table(data, table_key)
-    layout = read_layout(data, source.spatial_key, source.library_key, table_key)
+    values = matrix or read_matrix(table, source.layer, source.use_rep)
+    layout = read_layout(data, source.spatial_key, source.library_key, table_key, keep=keep, matrix=values)
     if source.stack and len(layout.section_names) < 2:
         raise ValueError("`stack=True` needs several sections. Name their column with `library_key`.")
+    graph = _read_graph(table, source)
+    rows = np.flatnonzero(layout.sections >= 0)
+    if len(rows) < table.n_obs:
+        values, layout = values.select(rows), layout.select(rows)
+        graph = None if graph is None else graph[rows][:, rows]
     if source.batch_key is None:
         batches, batch_names = layout.sections, layout.section_names
     else:
-        batches, batch_names = read_groups(table, source.batch_key, "batch_key")
-    matrix = read_matrix(table, source.layer, source.use_rep)
-    return Tissue(source, matrix, layout, batches, batch_names, _read_graph(table, source))
+        batches, batch_names = read_groups(table, source.batch_key, "batch_key", rows)
+    found = replace(source, spatial_key=layout.spatial_key, library_key=layout.library_key)
+    return Tissue(found, values, layout, batches, batch_names, graph, rows, table.n_obs)
 
 
 def read_matrix(adata: AnnData, layer: str | None, use_rep: str | None) -> Matrix:
@@ -70,6 +105,11 @@ def read_matrix(adata: AnnData, layer: str | None, use_rep: str | None) -> Matri
     if layer is None:
         return Matrix(adata.X, "`X`", genes, log_base)
     return Matrix(lookup(adata.layers, layer, "layer", "`layers`"), f"`layers[{layer!r}]`", genes, log_base)
+
+
+def read_raw(adata: AnnData) -> Matrix:
+    """The expression in `raw`, which has its own genes."""
+    return Matrix(adata.raw.X, "`raw`", np.asarray(adata.raw.var_names, dtype=str))
 
 
 def _read_graph(adata: AnnData, source: Source) -> sp.csr_array | None:

@@ -57,11 +57,15 @@ def _from_1(old: Arrays) -> dict[str, Any]:
         "features.batches.config": {
             "units_per_batch": 4000,
             "n_landmarks": 96,
-            "n_probes": 24,
-            "n_starts": 6,
-            "max_reference_batches": 12,
-            "max_anchors": 6,
-            "width": 0.15,
+            "n_patterns": 20,
+            "n_new_patterns": 5,
+            "pattern_gain": 6.0,
+            "max_composition": 0.5,
+            "breadth": [0.25, 0.55],
+            "many_batches": [5, 12],
+            "extra_breadth": 0.5,
+            "clumping": 2.0,
+            "end_quantile": 0.05,
         },
         "refinement": {
             "n_voters": 6,
@@ -76,6 +80,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
             "usual_quantile": 0.9,
             "reach": 2.0,
             "steepness": 4.0,
+            "unseen_reach": 1.5,
         },
     }
     return {
@@ -85,6 +90,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
         "method": description["method"],
         "module_class": "StDyerModule" if is_stdyer else "SRDGNModule",
         "n_outputs": len(new["outputs"]),
+        "features.batches.uncertainty": np.zeros(len(new["features.batches.means"])),
         "features.projection.scale": new["features.projection.agreement"] ** 0.75,
     }
 

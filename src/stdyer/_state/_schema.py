@@ -34,6 +34,7 @@ SCHEMA = {
     "features.batches.landmarks": "float landmarks factors_and_share",
     "features.batches.means": "float batches factors",
     "features.batches.shifts": "float batches factors",
+    "features.batches.uncertainty": "float batches",
     "refinement": "json",
     "confidence.config": "json",
     "confidence.weights": "float domains factors",

@@ -58,7 +58,7 @@ def run(
     if markers and use_rep is not None:
         raise ValueError("--markers needs a fit on the genes, so it cannot be combined with --use-rep.")
 
-    from lightning.pytorch.utilities import rank_zero_only
+    from torch import distributed
 
     import stdyer as st
     from stdyer._input import get_table
@@ -85,7 +85,7 @@ def run(
             n_neighbors=n_neighbors,
             radius=radius,
         )
-        if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
+        if distributed.is_initialized() and distributed.get_rank() > 0:
             return
         if markers:
             st.tl.svg_ig(store.data, key=key_added, table_key=table_key, rng=seed, accelerator=accelerator)

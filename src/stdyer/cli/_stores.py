@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import spatialdata
 import zarr
-from anndata import AnnData
+from anndata import AnnData, settings
 from anndata.experimental import read_elem_lazy
 from anndata.io import read_elem, sparse_dataset, write_elem
 
@@ -42,7 +42,9 @@ class Store:
             shutil.copyfile(self.path, path)
             _reserve(path, sum(_n_bytes(getattr(table, name)) for name in _ANNOTATIONS))
 
-        with _open(path, "a") as root, warnings.catch_warnings():
+        # Nullable text can only have come from the input, so whatever reads that reads the copy.
+        nullable = settings.override(allow_write_nullable_strings=True)
+        with _open(path, "a") as root, warnings.catch_warnings(), nullable:
             warnings.filterwarnings("ignore", module="zarr")  # Notes on which parts of its format are still drafts.
             group = root
             if isinstance(self.data, spatialdata.SpatialData):

@@ -19,7 +19,7 @@ from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from stdyer import _state
-from stdyer._input import Source, Tissue, read_tissue
+from stdyer._input import Source, SpatialKey, Tissue, read_tissue
 from stdyer._log import silenced
 from stdyer._networks import network_type
 from stdyer._pipeline import Pipeline, Prediction, check_task
@@ -45,7 +45,8 @@ class DomainModel(BaseModelClass):
     A subclass may set `_module_cls`, `_training_plan_cls` and `settings_type` to subclasses of its parent's.
 
     Every getter takes `adata`, which is the registered data by default, and `indices`, which picks units of it. Other
-    data must keep its inputs under the same keys. Picked units keep their neighbours.
+    data must keep its inputs under the same keys. Picked units keep their neighbours. Units off the tissue have the
+    domain -1, and zeros or NaN otherwise.
 
     Parameters
     ----------
@@ -96,7 +97,7 @@ class DomainModel(BaseModelClass):
         *,
         layer: str | None = None,
         use_rep: str | None = None,
-        spatial_key: str = "spatial",
+        spatial_key: SpatialKey = "spatial",
         library_key: str | Literal[False] | None = None,
         batch_key: str | Literal[False] | None = None,
         connectivity_key: str | None = None,
@@ -149,10 +150,11 @@ class DomainModel(BaseModelClass):
             settings = settings.with_epochs(max_epochs)
         runner = Runner(accelerator, devices, num_nodes, strategy, progress, dict(plan_kwargs or {}), trainer_kwargs)
         network = network_type(self.method)(settings, self._module_cls, self._training_plan_cls)
-        pipeline, prediction, self.train_indices_ = Pipeline.fit(
+        pipeline, prediction, units = Pipeline.fit(
             self._tissue(None), self._n_domains, network, runner, np.random.default_rng(self._rng)
         )
         self._adopt(pipeline)
+        self.train_indices_ = prediction.features.tissue.rows[units]
         self.trainer, self._predicted = runner.trainer, (self.adata_manager, prediction)
 
     @property
@@ -185,16 +187,16 @@ class DomainModel(BaseModelClass):
 
     def predict(self, adata: AnnData | None = None, indices: Indices = None, *, soft: bool = False) -> Array:
         """The domain of each unit, numbered from the largest; or, if `soft`, units by domains of probabilities."""
-        probabilities = self._predict(adata).probabilities[self._units(adata, indices)]
-        return probabilities if soft else probabilities.argmax(axis=1)
+        probabilities = self._predict(adata).in_rows("probabilities")[self._rows(adata, indices)]
+        return probabilities if soft else np.where(probabilities.any(axis=1), probabilities.argmax(axis=1), -1)
 
     def get_confidence(self, adata: AnnData | None = None, indices: Indices = None) -> Array:
         """How far to trust each unit's label, from 0 to 1."""
-        return self._predict(adata).confidence[self._units(adata, indices)]
+        return self._predict(adata).in_rows("confidence")[self._rows(adata, indices)]
 
     def get_latent_representation(self, adata: AnnData | None = None, indices: Indices = None) -> Array:
         """The embedding of each unit."""
-        return self._predict(adata).embedding[self._units(adata, indices)]
+        return self._predict(adata).in_rows("embedding")[self._rows(adata, indices)]
 
     def get_elbo(
         self, adata: AnnData | None = None, indices: Indices = None, *, return_mean: bool = True
@@ -203,8 +205,10 @@ class DomainModel(BaseModelClass):
 
         SR-DGN has no prior, so its bound is the Gaussian log-likelihood of its reconstruction.
         """
-        bounds = self.pipeline.elbo(self._tissue(adata), self._units(adata, indices))
-        return float(bounds.mean()) if return_mean else bounds
+        tissue = self._tissue(adata)
+        units = tissue.units(self._rows(adata, indices))
+        bounds = np.where(units >= 0, self.pipeline.elbo(tissue, units.clip(0)), np.nan)
+        return float(np.nanmean(bounds)) if return_mean else bounds
 
     def get_normalized_expression(
         self,
@@ -218,9 +222,11 @@ class DomainModel(BaseModelClass):
 
         It is on the scale of `log1p` after normalising to the median count, or on that of the input if that was scaled.
         """
-        tissue, units = self._tissue(adata), self._units(adata, indices)
-        values = self.pipeline.denoise(tissue, units, gene_list)
-        values.index = (self.adata if adata is None else adata).obs_names[units]
+        tissue, rows = self._tissue(adata), self._rows(adata, indices)
+        units = tissue.units(rows)
+        values = self.pipeline.denoise(tissue, units.clip(0), gene_list)
+        values.iloc[units < 0] = np.nan
+        values.index = (self.adata if adata is None else adata).obs_names[rows]
         return values.to_numpy() if return_numpy else values
 
     def save(
@@ -323,9 +329,9 @@ class DomainModel(BaseModelClass):
         # Other data is read where it lies: registering would write to it, and keep it alive in scvi-tools' stores.
         return read_tissue(adata, self.pipeline.source if self.adata is None else registered_source(self._manager()))
 
-    def _units(self, adata: AnnData | None, indices: Indices) -> Array:
-        units = np.arange((self._manager().adata if adata is None else adata).n_obs)
-        return units if indices is None else np.atleast_1d(units[np.asarray(indices) if np.size(indices) else []])
+    def _rows(self, adata: AnnData | None, indices: Indices) -> Array:
+        rows = np.arange((self._manager().adata if adata is None else adata).n_obs)
+        return rows if indices is None else np.atleast_1d(rows[np.asarray(indices) if np.size(indices) else []])
 
     def _predict(self, adata: AnnData | None) -> Prediction:
         if adata is not None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 from scvi.data import AnnDataManager
-from scvi.data.fields import BaseAnnDataField, CategoricalObsField, LayerField, ObsmField
+from scvi.data.fields import BaseAnnDataField, CategoricalObsField, LayerField, NumericalJointObsField, ObsmField
 
-from stdyer._input import Source, Tissue, read_groups, read_tissue
+from stdyer._input import Source, Tissue, on_tissue, read_groups, read_tissue, spread
 from stdyer._pipeline import Pipeline
 
 # The registry's key for each array, and for each grouping, of a `Source`.
@@ -25,7 +25,9 @@ class _GroupField(CategoricalObsField):
         self.column = column
 
     def register_field(self, adata: AnnData) -> dict[str, Any]:
-        adata.obs[self.attr_key], names = read_groups(adata, self.column, self.registry_key)
+        rows = np.flatnonzero(on_tissue(adata))
+        codes, names = read_groups(adata, self.column, self.registry_key, rows)
+        adata.obs[self.attr_key] = spread(codes, rows, adata.n_obs, 0)
         return {self.CATEGORICAL_MAPPING_KEY: np.array(names), self.ORIGINAL_ATTR_KEY: self.column}
 
     def transfer_field(self, state_registry: dict[str, Any], adata_target: AnnData, **_: Any) -> dict[str, Any]:
@@ -41,7 +43,10 @@ class _ExpressionField(LayerField):
 
 def fields_of(source: Source) -> list[BaseAnnDataField]:
     """The fields that register what `source` names. None of them changes the user's values."""
-    fields = [ObsmField("spatial", source.spatial_key, correct_data_format=False)]
+    if isinstance(source.spatial_key, str):
+        fields = [ObsmField("spatial", source.spatial_key, correct_data_format=False)]
+    else:
+        fields = [NumericalJointObsField("spatial", list(source.spatial_key))]
     if source.use_rep is None:
         fields.append(_ExpressionField("X", source.layer, is_count_data=False, correct_data_format=False))
     else:
@@ -55,6 +60,7 @@ def registered_source(manager: AnnDataManager) -> Source:
     source = Source(**{name: arguments[name] for name in asdict(Source()) if name in arguments})
     found: dict[str, Any] = {name: places[key].attr_key if key in places else None for name, key in _PLACES.items()}
     found |= {name: manager.get_state_registry(key).original_key for name, key in _GROUPS.items() if key in places}
+    found["spatial_key"] = manager.get_state_registry("spatial").get("columns", found["spatial_key"])
     return replace(source, **found)
 
 

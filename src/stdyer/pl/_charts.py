@@ -42,8 +42,8 @@ def composition(
     labels = get_labels(table, key)
     layout = result_layout(data, key, None, library_key, table_key)
     counts = cross_count(layout.sections, labels.codes, (len(layout.section_names), len(labels.categories)))
-    shares = counts / np.bincount(layout.sections)[:, None]
-    colors = category_colors(table, key, labels, layout)
+    shares = counts / np.array([[len(rows)] for rows in layout.rows()])
+    colors = category_colors(table, key, layout)
     height = max(1 + 0.28 * len(shares), 0.8 + 0.2 * min(len(colors), 17))
     (axes,) = panels(ax, 1, 1, (5, height), extra_width=1)
     bars = np.arange(len(shares))

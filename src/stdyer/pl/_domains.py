@@ -13,9 +13,9 @@ from matplotlib.colors import Normalize, to_rgba_array
 from scipy.optimize import linear_sum_assignment
 
 from stdyer._colors import further_colors
-from stdyer._input import Data, find_image, get_column, get_labels, get_table
+from stdyer._input import Data, SpatialKey, find_images, get_column, get_labels, get_table
 from stdyer._keys import Keys
-from stdyer._results import category_colors, result_layout
+from stdyer._results import category_colors, is_current, result_layout
 from stdyer._utils import Array, cross_count
 
 from ._drawing import MUTED, AxesLike, Canvas, add_colorbar, add_legend, panel_size, panels
@@ -42,7 +42,7 @@ def domains(
     size: float = 1,
     alpha: float = 1,
     n_columns: int | None = None,
-    spatial_key: str | None = None,
+    spatial_key: SpatialKey | None = None,
     library_key: str | Literal[False] | None = None,
     table_key: str | None = None,
     ax: AxesLike | None = None,
@@ -83,13 +83,16 @@ def domains(
     layout = result_layout(data, key, spatial_key, library_key, table_key)
     shown = positions(sections, layout.section_names, "sections")
     highlighted = positions(groups, [str(name) for name in labels.categories], "groups")
-    palette = category_colors(table, key, labels, layout)
+    palette = category_colors(table, key, layout)
 
     if color is None:
         colorings = [by_category(key, labels, palette, highlighted)]
     else:
         column = {"confidence": Keys(key).confidence, "border_distance": Keys(key).border_distance}.get(color)
         column = column if column and column in table.obs.columns else color
+        note = table.uns.get(column)
+        if isinstance(note, dict) and "made_from" in note and not is_current(table, note["made_from"]):
+            raise ValueError(f"Domains were merged or changed after `obs[{column!r}]` was measured. Measure it again.")
         colorings = [_by_value(color, get_column(table, column, "color"), np.isin(labels.codes, highlighted))]
     if truth_key is not None:
         truth = get_labels(table, truth_key, "truth_key")
@@ -102,13 +105,12 @@ def domains(
     side = panel_size(float(np.median([canvas.aspect for canvas in canvases])), 4.2 if n_columns < 3 else 2.8)
     axes = panels(ax, n_panels, n_columns, side, extra_width=1.3 * len(colorings) + 0.5 * (len(palette) // 17))
 
-    # An image is in the frame of the original coordinates, and not of aligned ones.
-    image = image and layout.spatial_key == "spatial"
+    images = [find_images(data, table, layout, section) if image else [] for section in shown]
     for coloring, own_axes in zip(colorings, axes.reshape(len(colorings), -1), strict=True):
-        for section, canvas, panel in zip(shown, canvases, own_axes, strict=True):
+        for section, canvas, under, panel in zip(shown, canvases, images, own_axes, strict=True):
             colors = coloring.colors[rows[section]] * np.array([1, 1, 1, alpha], np.float32)
             title = layout.section_names[section] if len(rows) > 1 else ""
-            canvas.paint(panel, colors, title, find_image(data, table, layout, section) if image else None)
+            canvas.paint(panel, colors, title, under)
         beside = own_axes[min(n_columns, len(own_axes)) - 1]
         if isinstance(coloring.key, dict):
             add_legend(beside, list(coloring.key), list(coloring.key.values()), coloring.title)
@@ -148,8 +150,11 @@ def _by_value(title: str, column: pd.Series, shown: Array) -> _Coloring:
 
 
 def _matched(truth: pd.Categorical, labels: pd.Categorical, palette: list[str]) -> list[str]:
-    """Each annotated region gets the colour of the domain that matches it best, or else a new one."""
+    """Each annotated region gets the colour of the domain with its name, or that matches it best, or else a new one."""
     overlap = cross_count(truth.codes, labels.codes, (len(truth.categories), len(palette)))
-    matches = dict(zip(*linear_sum_assignment(overlap, maximize=True), strict=True))
+    same_name = np.array(truth.categories, dtype=str)[:, None] == np.array(labels.categories, dtype=str)
+    # Numbers are no names: the "0" of one clustering has nothing to do with that of another.
+    same_name &= ~np.char.isdigit(np.array(labels.categories, dtype=str))
+    matches = dict(zip(*linear_sum_assignment(overlap + same_name * (len(labels) + 1), maximize=True), strict=True))
     spare = further_colors(palette)
     return [palette[matches[region]] if region in matches else next(spare) for region in range(len(overlap))]

@@ -50,16 +50,16 @@ class Canvas:
         width, height = self.high - self.low
         return float(height / width)
 
-    def paint(self, ax: Axes, colors: Array, title: str = "", image: Image | None = None) -> None:
+    def paint(self, ax: Axes, colors: Array, title: str = "", images: Sequence[Image] = ()) -> None:
         """Draw each unit in its RGBA colour, with y pointing down as it does in images."""
-        if image is not None:
+        for image in images:
             height, width = image.pixels.shape[:2]
             transform = Affine2D(image.to_coords) + ax.transData
             white = np.quantile(image.pixels, 0.995) if image.pixels.ndim == 2 else None
             ax.imshow(image.pixels, cmap="gray", vmax=white, extent=(0, width, height, 0), transform=transform)
         if self.pixel_units is None:
             # Over an image, smaller dots let the tissue show between them.
-            diameter = self.diameter * (1 if image is None else 0.85)
+            diameter = self.diameter * (0.85 if images else 1)
             dots = EllipseCollection(
                 diameter, diameter, 0, units="xy", offsets=self.points, offset_transform=ax.transData
             )
@@ -68,7 +68,7 @@ class Canvas:
         else:
             pixels = np.vstack([colors, np.zeros((1, 4), colors.dtype)])[self.pixel_units]
             ax.imshow(pixels, extent=(self.low[0], self.high[0], self.high[1], self.low[1]))
-        margin = 0 if image is None else 0.05 * (self.high - self.low).max()
+        margin = 0.05 * (self.high - self.low).max() if images else 0
         (left, top), (right, bottom) = self.low - margin, self.high + margin
         ax.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
         ax.set_title(title, parse_math=False, fontsize="medium")

@@ -1,14 +1,17 @@
 """Each domain beside its genes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
+from anndata import AnnData
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
-from stdyer._input import Data, Matrix, get_labels, get_table, read_matrix
-from stdyer._results import category_colors, get_record, result_layout
+from stdyer._features import Expression
+from stdyer._input import Data, get_labels, get_table, read_matrix, read_raw
+from stdyer._keys import Keys
+from stdyer._results import Names, category_colors, result_layout
 from stdyer._utils import Array, check_count
 
 from ._domains import by_category, positions
@@ -35,7 +38,7 @@ def svg(
     key
         The name of that result.
     n_genes
-        Genes for each domain. Counts are shown normalised and logged.
+        Genes for each domain. Their expression is shown normalised and logged.
     groups
         Draw only these domains.
     section
@@ -60,19 +63,24 @@ def svg(
     labels = get_labels(table, domain_key)
     names = [str(name) for name in labels.categories]
     shown = positions(groups, names, "groups")
-    if unranked := [names[code] for code in shown if names[code] not in ranking["names"].dtype.names]:
-        raise ValueError(f"The domains {unranked} were renamed after the genes were ranked. Run `svg_ig` again.")
-    genes = np.array([ranking["names"][names[code]][:n_genes] for code in shown], dtype=str)
-    first_column = {name: column for column, name in reversed(list(enumerate(table.var_names)))}
+    ranked_as = _ranked_as(table, ranking, names)
+    if changed := [names[code] for code in shown if ranked_as[code] not in ranking["names"].dtype.names]:
+        raise ValueError(f"The domains {changed} were changed after the genes were ranked. Run `svg_ig` again.")
+    genes = np.array([ranking["names"][ranked_as[code]][:n_genes] for code in shown], dtype=str)
+    matrix = (
+        read_raw(table) if ranking["params"]["use_raw"] else read_matrix(table, ranking["params"].get("layer"), None)
+    )
+    first_column = {name: column for column, name in reversed(list(enumerate(np.asarray(matrix.genes))))}
     if missing := sorted(set(genes.ravel().tolist()) - set(first_column)):
         raise KeyError(f"The genes {missing} are no longer in the data. Run `svg_ig` again.")
 
     layout = result_layout(data, domain_key, None, None, table_key)
     rows = layout.rows()[positions(section, layout.section_names, "section")[0]]
-    is_counts = get_record(table, domain_key)["params"]["input_kind"] == "counts"
-    matrix = read_matrix(table, ranking["params"].get("layer"), None)
-    expression = _expression(matrix, rows, [first_column[gene] for gene in genes.ravel()], is_counts)
-    palette = category_colors(table, domain_key, labels, layout)
+    placed = np.flatnonzero(layout.sections >= 0)
+    columns = np.array([first_column[gene] for gene in genes.ravel()])
+    expression = Expression.of(matrix.select(placed), layout.sections[placed]).values(columns)
+    expression = expression[np.searchsorted(placed, rows)].tocsc()
+    palette = category_colors(table, domain_key, layout)
     canvas = Canvas(layout.coords[rows, :2], size)
     width, height = panel_size(canvas.aspect, 1.9)
     n_columns = 1 + genes.shape[1]
@@ -92,7 +100,15 @@ def svg(
     return axes
 
 
-def _expression(matrix: Matrix, rows: Array, columns: list[int], is_counts: bool) -> sp.csc_array:
-    parts, totals = zip(*matrix.map_chunks(lambda _, chunk: (chunk[:, columns], chunk.sum(axis=1))), strict=True)
-    values, depth = sp.vstack(parts, format="csr")[rows], np.concatenate(totals)[rows].clip(1)
-    return (sp.diags_array(np.median(depth) / depth) @ values).log1p().tocsc() if is_counts else values.tocsc()
+def _ranked_as(table: AnnData, ranking: dict[str, Any], names: list[str]) -> list[str | None]:
+    """The name under which each domain's genes are listed."""
+    then = ranking.get("made_from", {}).get("names")
+    key = ranking["params"]["groupby"]
+    if Keys(key).probabilities not in table.obsm:
+        return list(names)
+    current = Names.of(table, key)
+    if then is None:  # Release 0.1.0 left no note, but numbers can only be those of the fit.
+        if ranking["names"].dtype.names != tuple(map(str, range(len(current.of_column)))):
+            return list(names)
+        then = ranking["names"].dtype.names
+    return current.earlier(np.array(list(then), dtype=str))

@@ -16,6 +16,7 @@ _OVERLAPS = (0.35, 0.5, 0.65, 0.8, 0.95)
 _SPATIAL_WEIGHTS = (0.3, 0.9)
 _PROBES = 1500
 _N_POLISHED = 4
+_MIRROR_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Match:
     correlation: float
 
 
-def register(moving: Section, fixed: Section, allow_reflection: bool, rng: np.random.Generator) -> Match:
+def register(moving: Section, fixed: Section, allow_reflection: bool | None, rng: np.random.Generator) -> Match:
     """Propose motions by partial fused Gromov-Wasserstein transport, then polish the best on the full section."""
     tree = KDTree(fixed.points, balanced_tree=False)
     spacing = typical_spacing(tree)
@@ -81,9 +82,18 @@ def register(moving: Section, fixed: Section, allow_reflection: bool, rng: np.ra
         )
 
     proposals = _transport_motions(moving.sample(_TRANSPORT_UNITS, rng), fixed.sample(_TRANSPORT_UNITS, rng))
-    proposals = [motion for motion in proposals if allow_reflection or np.linalg.det(motion[0]) > 0]
     proposals.sort(key=lambda motion: misfit(*motion))
-    rotation, shift = polish(min(thread_map(polish, proposals[:_N_POLISHED]), key=lambda motion: misfit(*motion)))
+
+    def best(mirrored: bool) -> tuple[Array, Array]:
+        own = [motion for motion in proposals if (np.linalg.det(motion[0]) < 0) == mirrored]
+        return min(thread_map(polish, own[:_N_POLISHED]), key=lambda motion: misfit(*motion))
+
+    motion = best(mirrored=False)
+    if allow_reflection is not False:
+        # Many tissues are nearly symmetric, and most sections lie face up.
+        flipped, margin = best(mirrored=True), 0 if allow_reflection else _MIRROR_MARGIN
+        motion = flipped if misfit(*flipped) < misfit(*motion) - margin * abs(misfit(*flipped)) else motion
+    rotation, shift = polish(motion)
 
     inside, met = land(rotation, shift)
     own, met = (values[inside > 0.5] for values in (probes.profiles, met))

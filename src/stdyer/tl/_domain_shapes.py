@@ -7,12 +7,13 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from spatialdata import SpatialData, sanitize_name
 from spatialdata.models import ShapesModel
-from spatialdata.transformations import Identity
+from spatialdata.transformations import Affine, BaseTransformation, Identity
 
-from stdyer._input import Data, get_labels, get_table
+from stdyer._input import Data, Layout, SpatialKey, fit_affine, get_labels, get_table, read_layout, regions_of
 from stdyer._keys import Keys
 from stdyer._outlines import outline
-from stdyer._results import category_colors, result_layout
+from stdyer._results import category_colors, clear_for, has_border_distance, result_layout, stamp
+from stdyer._utils import Array
 
 
 def domain_shapes(
@@ -21,7 +22,7 @@ def domain_shapes(
     key: str = "domain",
     include_tissue_edge: bool = False,
     shapes_added: str | None = None,
-    spatial_key: str | None = None,
+    spatial_key: SpatialKey | None = None,
     library_key: str | Literal[False] | None = None,
     table_key: str | None = None,
 ) -> geopandas.GeoDataFrame:
@@ -61,8 +62,8 @@ def domain_shapes(
     table = get_table(data, table_key)
     labels = get_labels(table, key)
     layout = result_layout(data, key, spatial_key, library_key, table_key)
-    colors = category_colors(table, key, labels, layout)
-    distances = np.empty(table.n_obs, np.float32)
+    colors = category_colors(table, key, layout)
+    distances = np.full(table.n_obs, np.nan, np.float32)
     records = []
     for section, rows in zip(layout.section_names, layout.rows(), strict=True):
         codes = labels.codes[rows]
@@ -84,17 +85,47 @@ def domain_shapes(
     shapes = geopandas.GeoDataFrame(records)
 
     if shapes_added is not None:
-        elements = {}
+        elements, frames = {}, _frames(data, layout, labels.codes >= 0, table_key)
         for position, section in enumerate(layout.section_names):
             own = shapes[shapes["section"] == section].drop(columns=["objectType", "classification"])
             name = shapes_added if len(layout.section_names) == 1 else sanitize_name(f"{shapes_added}_{section}")
-            if name in data and not (name in data.shapes and {"domain", "perimeter"} <= set(data[name])):
+            if name in data and not (name in data.shapes and _is_untouched(data[name], own)):
                 raise ValueError(f"The SpatialData already has another element {name!r}. Change `shapes_added`.")
-            system = layout.systems[position] if layout.systems else "global"
             if len(own):
                 own = own.astype({"domain": "category"})
-                elements[name] = ShapesModel.parse(own, transformations={system: Identity()})
+                elements[name] = ShapesModel.parse(own, transformations=frames[position])
         for name, element in elements.items():
             data.shapes[name] = element
-    table.obs[Keys(key).border_distance] = distances
+    name = Keys(key).border_distance
+    clear_for(table, name, lambda name: [("obs", name), ("uns", name)], has_border_distance(table, Keys(key)))
+    table.obs[name], table.uns[name] = distances, {"made_from": stamp(table, key)}
     return shapes
+
+
+def _is_untouched(old: geopandas.GeoDataFrame, new: geopandas.GeoDataFrame) -> bool:
+    """Whether an element holds earlier outlines to which the user has added nothing."""
+    return set(old.columns) == set(new.columns) and np.allclose(old.geometry.area, old["area"])
+
+
+def _frames(
+    sdata: SpatialData, layout: Layout, labelled: Array, table_key: str | None
+) -> list[dict[str, BaseTransformation]]:
+    """For each section, the way from its coordinates to where the SpatialData has its units."""
+    placed = layout
+    if layout.systems is None:
+        if regions_of(get_table(sdata, table_key)) is None:
+            return [{"global": Identity()} for _ in layout.section_names]
+        placed = read_layout(sdata, "spatial", None, table_key, keep=labelled, judge=False)
+    frames: list[dict[str, BaseTransformation]] = []
+    for rows in layout.rows():
+        system = (placed.systems or [])[placed.sections[rows[0]]]
+        matrix = fit_affine(layout.coords[rows, :2], placed.coords[rows, :2])
+        if system is not None and placed is layout:
+            frames.append({system: Identity()})
+        elif system is not None and matrix is not None:
+            frames.append({system: Affine(np.vstack([matrix.T, [0, 0, 1]]), ("x", "y"), ("x", "y"))})
+        else:
+            # Nothing ties these coordinates to the other elements, so they get a system of their own.
+            key = layout.spatial_key
+            frames.append({key if isinstance(key, str) else "_".join(key): Identity()})
+    return frames

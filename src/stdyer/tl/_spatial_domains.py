@@ -6,18 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stdyer._input import Data, Source, Tissue, copy_data, get_table, read_tissue
+from stdyer._input import Data, Source, SpatialKey, copy_data, get_table, read_tissue
 from stdyer._keys import Keys
 from stdyer._log import logger
 from stdyer._networks import network_type
 from stdyer._pipeline import Pipeline
 from stdyer._results import check_target
-from stdyer._utils import Array, Seed, cross_count
+from stdyer._utils import Seed
 from stdyer.train._runner import Runner
 
-from ._record import record_prediction
-
-_ONE_BATCH_SHARE = 0.95
+from ._record import new_record, write_prediction
 
 
 def spatial_domains(
@@ -27,7 +25,7 @@ def spatial_domains(
     method: Literal["stdyer", "srdgn"] = "stdyer",
     layer: str | None = None,
     use_rep: str | None = None,
-    spatial_key: str = "spatial",
+    spatial_key: SpatialKey = "spatial",
     library_key: str | Literal[False] | None = None,
     batch_key: str | Literal[False] | None = None,
     connectivity_key: str | None = None,
@@ -58,11 +56,11 @@ def spatial_domains(
     use_rep
         Read this entry of `obsm`, and not the expression.
     spatial_key
-        The entry of `obsm` with 2 or 3 coordinates. With the default, a SpatialData table takes the positions of
-        the elements that it annotates.
+        The entry of `obsm` with 2 or 3 coordinates, or a list of columns of `obs`. With the default, a SpatialData
+        table takes the positions of the elements that it annotates, and other usual places are searched too.
     library_key
-        The column of `obs` that names each unit's section. By default, the regions of a SpatialData table.
-        `False` says that there is one section.
+        The column of `obs` that names each unit's section. By default, the regions of a SpatialData table,
+        with those that adjoin taken together. `False` says that there is one section.
     batch_key
         The column of `obs` whose groups differ for technical reasons. By default, the sections. `False` turns the
         correction off.
@@ -96,7 +94,7 @@ def spatial_domains(
     The copy if `copy`, else `None`. With `key_added="domain"`, it writes:
 
     `obs["domain"]`
-        A categorical of strings, numbered from "0" for the largest domain.
+        A categorical of strings, numbered from "0" for the largest domain. Missing where `in_tissue == 0`.
     `obs["domain_confidence"]`
         float32, from 0 to 1.
     `obsm["X_domain"]`
@@ -104,7 +102,7 @@ def spatial_domains(
     `obsm["domain_probabilities"]`
         float32, units by domains.
     `uns["domain"]`, `uns["domain_colors"]`
-        The parameters, the training history and the fitted model; a colour for each domain.
+        The parameters, the diagnostics, the training history and the fitted model; a colour for each domain.
 
     Examples
     --------
@@ -121,28 +119,18 @@ def spatial_domains(
     check_target(get_table(data, table_key), key_added, [use_rep, spatial_key, library_key, batch_key])
     source = Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, bool(stack))
     tissue = read_tissue(data, source, table_key)
+    check_target(get_table(data, table_key), key_added, [tissue.source.spatial_key, tissue.source.library_key])
     logger.info(f"finding domains in {tissue.n_units} units of {len(tissue.layout.section_names)} section(s)")
     pipeline, prediction, _ = Pipeline.fit(tissue, n_domains, network, runner, np.random.default_rng(rng))
-    _report_private_domains(tissue, prediction.probabilities)
+    names = [str(number) for number in range(len(pipeline.outputs))]
+    seed = int(rng) if isinstance(rng, Integral) else None
+    record = new_record(pipeline, prediction, names, pipeline.colors.tolist(), rng=seed)
 
     result = copy_data(data, table_key) if copy else data
-    seed = int(rng) if isinstance(rng, Integral) else None
-    record_prediction(get_table(result, table_key), key_added, pipeline, prediction, source, rng=seed)
+    write_prediction(get_table(result, table_key), key_added, prediction, record)
     keys = Keys(key_added)
     logger.info(
         f"added {len(pipeline.outputs)} domains as obs[{keys.labels!r}], with obs[{keys.confidence!r}] "
         f"and obsm[{keys.embedding!r}] ({time.perf_counter() - started:.1f} s)"
     )
     return result if copy else None
-
-
-def _report_private_domains(tissue: Tissue, probabilities: Array) -> None:
-    if len(tissue.batch_names) < 2:
-        return
-    shape = probabilities.shape[1], len(tissue.batch_names)
-    counts = cross_count(probabilities.argmax(axis=1), tissue.batches, shape)
-    # As shares of each batch, so that a large batch does not seem to own every domain.
-    shares = counts / counts.sum(axis=0)
-    for domain in np.flatnonzero(shares.max(axis=1) > _ONE_BATCH_SHARE * shares.sum(axis=1)):
-        batch = tissue.batch_names[shares[domain].argmax()]
-        logger.info(f"domain {domain} comes almost entirely from batch {batch!r}: its own biology, or a batch effect")

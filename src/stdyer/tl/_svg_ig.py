@@ -1,18 +1,21 @@
 """The genes behind each domain."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
-from stdyer import _state
-from stdyer._features import GeneSpace
-from stdyer._input import Data, copy_data, get_labels, get_table, read_tissue
+from stdyer._features import Expression, holds_expression
+from stdyer._input import Data, Matrix, copy_data, get_table, read_matrix, read_raw
 from stdyer._log import logger
-from stdyer._results import check_target, current_names, get_record
+from stdyer._results import check_target, clear_for, is_markers, stamp
 from stdyer._utils import Array, Seed, check_count, group_rows, subsample
-from stdyer.train._runner import Runner
 
-from ._record import recorded_source
+from ._record import Fitted
 
+# A few corrected labels hardly change what marks a domain.
+_MAX_MOVED = 0.1
 _N_STEPS = 50
 
 
@@ -22,6 +25,7 @@ def svg_ig(
     key: str = "domain",
     n_genes: int = 50,
     max_units: int = 200,
+    layer: str | None = None,
     table_key: str | None = None,
     key_added: str = "svg_ig",
     rng: Seed = 0,
@@ -30,9 +34,9 @@ def svg_ig(
 ) -> Data | None:
     """Rank the genes that drive each domain, by integrated gradients.
 
-    A gene's score is its share of the rise in the domain's probability, from the mean profile to the observed ones of
-    a unit and its neighbours, averaged over the domain's units. A gene can support a domain by being absent; those
-    that do so by being present are ranked first.
+    A gene's score is its share of the rise in the domain's probability, from the profiles of the other domains to
+    the observed ones of a unit and its neighbours, averaged over the domain's units. A gene can support a domain by
+    being absent; those that do so by being present are ranked first.
 
     Parameters
     ----------
@@ -44,6 +48,8 @@ def svg_ig(
         Genes to list for each domain.
     max_units
         A larger domain is explained on a random sample of this size.
+    layer
+        Where the expression is now. By default where the fit read it; if that was scaled since, in a layer or `raw`.
     table_key
         The table of a SpatialData that has several.
     key_added
@@ -60,9 +66,12 @@ def svg_ig(
     The copy if `copy`, else `None`. With `key_added="svg_ig"`, it writes:
 
     `uns["svg_ig"]`
-        `names`, `scores` and `logfoldchanges` in the layout of :func:`scanpy.tl.rank_genes_groups`. `directions` is
-        1 for a gene that is raised in the domain and -1 for one that is lowered. No test is made, so `pvals` and
-        `pvals_adj`, which scanpy requires, are NaN. `output_change` is what each domain's scores add up to.
+        `names`, `scores`, `logfoldchanges`, `pts` and `pts_rest` in the layout of
+        :func:`scanpy.tl.rank_genes_groups`. The last three compare the domain with all other units, on the normalised
+        and logged expression without batch correction. Files cannot hold `pts` where a name has a "/", so `shares`
+        and `shares_rest` give the same in the layout of `names`. `directions` is 1 for a gene that is raised in the
+        domain and -1 for one that is lowered. No test is made, so `pvals` and `pvals_adj`, which scanpy requires, are
+        NaN. `output_change` is what each domain's scores add up to.
     `varm["svg_ig"]`
         float32, genes by domains in category order: all scores, and 0 for genes that the model does not use.
 
@@ -79,62 +88,104 @@ def svg_ig(
     check_count("max_units", max_units, 1)
     table = get_table(data, table_key)
     check_target(table, key_added, [key])
-    record = get_record(table, key)
-    source = recorded_source(record)
-    if source.use_rep is not None:
+    fitted = Fitted.read(table, key, accelerator)
+    if fitted.source.use_rep is not None:
         raise ValueError(
-            f"The domains were fitted with `use_rep={source.use_rep!r}`, which has no link to the genes. Fit them on "
-            "the expression, or use `scanpy.tl.rank_genes_groups`."
+            f"The domains were fitted with `use_rep={fitted.source.use_rep!r}`, which has no link to the genes. Fit "
+            "them on the expression, or use `scanpy.tl.rank_genes_groups`."
         )
-    names, labels = current_names(table, key), get_labels(table, key)
-    pipeline = _state.decode(record["model"], Runner(accelerator, 1).device)
-    tissue = read_tissue(data, source, table_key)
+    fitted.names.check_follow_model(key, _MAX_MOVED)
+    matrix, place = _find_expression(table, fitted, layer)
+    tissue = fitted.tissue(data, table_key, matrix)
+    groups, codes = fitted.names.categories, fitted.names.labels.codes[tissue.rows].astype(np.int32)
     rng = np.random.default_rng(rng)
-    domains = group_rows(labels.codes.astype(np.int32) + 1)[1:]
-    members = [subsample(rows, max_units, rng) for rows in domains]
-    found = pipeline.explain(tissue, members, names.codes == np.arange(len(members))[:, None], _N_STEPS)
+    members = [subsample(units, max_units, rng) for units in group_rows(codes + 1)[1:]]
+    found = fitted.pipeline.explain(tissue, members, fitted.codes == np.arange(len(groups))[:, None], _N_STEPS)
+    explained = np.concatenate(members)
+    fitted.check_one_fit(key, tissue.rows[explained], found.domains, tissue.batches[explained])
 
     present = found.columns >= 0
     columns, scores = found.columns[present], found.scores[:, present].astype(np.float32)
-    differences, fold_changes = _contrasts(found.z_scores, np.array(list(map(len, domains))), pipeline.features.genes)
-    directions = np.where(differences[:, present] > 0, 1, -1).astype(np.int8)
-    ranks = np.lexsort((-scores, ~((scores > 0) & (directions > 0))))[:, :n_genes]
-    groups = [str(name) for name in labels.categories]
+    contrasts = _contrasts(Expression.of(tissue.matrix, tissue.parts), columns, codes, len(groups))
+    ranks = np.lexsort((-scores, ~((scores > 0) & (contrasts["directions"] > 0))))[:, :n_genes]
+    genes = np.asarray(matrix.genes, dtype=object)[columns]
 
     def by_group(values: Array) -> np.recarray:
         ranked = np.take_along_axis(np.broadcast_to(values, scores.shape), ranks, axis=1)
         return np.rec.fromarrays(ranked, dtype=[(group, ranked.dtype) for group in groups])
 
+    ranked = {"names": genes, "scores": scores, **contrasts, "pvals": np.array(np.nan), "pvals_adj": np.array(np.nan)}
+    markers = {
+        "params": {"groupby": key, "reference": "rest", "method": "integrated_gradients", "n_steps": _N_STEPS} | place,
+        **{name: by_group(values) for name, values in ranked.items()},
+        "output_change": pd.DataFrame({"output_change": found.change}, groups),
+        "made_from": stamp(table, key),
+    }
+    if not any("/" in group or group in ("", ".", "_index") for group in groups):
+        listed = np.unique(ranks)[~pd.Index(genes[np.unique(ranks)]).duplicated()]
+        for name, shares in {"pts": contrasts["shares"], "pts_rest": contrasts["shares_rest"]}.items():
+            markers[name] = pd.DataFrame(shares.T[listed], genes[listed], groups)
+    all_scores = np.zeros((matrix.shape[1], len(groups)), np.float32)
+    all_scores[columns] = scores.T
+    if place["use_raw"]:
+        all_scores = (
+            pd.DataFrame(all_scores, matrix.genes)
+            .groupby(level=0)
+            .first()
+            .reindex(table.var_names, fill_value=0)
+            .to_numpy()
+        )
+
     result = copy_data(data, table_key) if copy else data
     table = get_table(result, table_key)
-    all_scores = np.zeros((table.n_vars, len(groups)), np.float32)
-    all_scores[columns] = scores.T
-    table.varm[key_added] = all_scores
-    table.uns[key_added] = {
-        "params": {
-            "groupby": key,
-            "reference": "rest",
-            "method": "integrated_gradients",
-            "use_raw": False,
-            "layer": source.layer,
-            "n_steps": _N_STEPS,
-        },
-        "names": by_group(np.asarray(table.var_names, dtype=object)[columns]),
-        "scores": by_group(scores),
-        "directions": by_group(directions),
-        "logfoldchanges": by_group(fold_changes[:, present].astype(np.float32)),
-        "pvals": by_group(np.array(np.nan)),
-        "pvals_adj": by_group(np.array(np.nan)),
-        "output_change": pd.DataFrame({"output_change": found.change}, groups),
-    }
+    clear_for(table, key_added, lambda name: [("uns", name), ("varm", name)], is_markers(table.uns.get(key_added)))
+    table.varm[key_added], table.uns[key_added] = all_scores, markers
     logger.info(f"added uns[{key_added!r}] and varm[{key_added!r}]")
     return result if copy else None
 
 
-def _contrasts(z_scores: Array, sizes: Array, genes: GeneSpace) -> tuple[Array, Array]:
-    """Each domain against the other units: the difference in z-scores, and scanpy's log2 fold change."""
-    rest = (sizes @ z_scores - sizes[:, None] * z_scores) / (sizes.sum() - sizes[:, None]).clip(1)
-    if genes.kind == "scaled":
-        return z_scores - rest, np.full_like(rest, np.nan)
-    inside, outside = (np.expm1((z * genes.std + genes.mean).clip(0)) + 1e-9 for z in (z_scores, rest))
-    return z_scores - rest, np.log2(inside / outside)
+def _find_expression(table: AnnData, fitted: Fitted, layer: str | None) -> tuple[Matrix, dict[str, Any]]:
+    """The matrix that the model can read, and where it is in scanpy's words."""
+    genes, first = fitted.pipeline.features.genes, layer or fitted.source.layer
+    places: list[dict[str, Any]] = [{"layer": first, "use_raw": False}]
+    if layer is None and genes.kind != "scaled":
+        others = [name for name in [*table.layers, None] if name != first]
+        places += [
+            {"layer": name, "use_raw": False}
+            for name in sorted(set(others), key=lambda n: ("count" not in str(n), str(n)))
+        ]
+        places += [{"layer": None, "use_raw": True}] * (table.raw is not None)
+        places = [place for place in places if place["layer"] is None or place["layer"] in table.layers]
+        if table.X is None:
+            places = [place for place in places if place["layer"] or place["use_raw"]]
+    for place in places:
+        matrix = read_raw(table) if place["use_raw"] else read_matrix(table, place["layer"], None)
+        fits = genes.kind == "scaled" or holds_expression(matrix)
+        # After a choice of variable genes, only `raw` may still have the model's.
+        if fits and (place is places[-1] or np.isin(genes.names, np.asarray(matrix.genes)).mean() >= 0.5):
+            if place is not places[0]:
+                logger.info(f"the expression is read from {matrix.origin}")
+            return matrix, place
+    raise ValueError(
+        "The data no longer has the genes of the fit as counts, or as normalised or logged values. Put them back, in "
+        "`X` or in a layer that `layer` names."
+    )
+
+
+def _contrasts(expression: Expression, columns: Array, codes: Array, n_groups: int) -> dict[str, Array]:
+    """Each group against the other units, groups by genes."""
+    sizes, totals, detected = expression.sums(columns, codes, n_groups)
+    n_inside = sizes[:, None].clip(1)
+    n_rest = (sizes.sum() - sizes)[:, None].clip(1)
+    inside, rest = totals / n_inside, (totals.sum(axis=0) - totals) / n_rest
+    fold_changes = np.full_like(inside, np.nan)
+    if expression.kinds.main.is_expression:
+        # As in scanpy, but no mean is taken to be below one count in the smaller group, which could not show less.
+        floor = np.log(2) / np.minimum(n_inside, n_rest)
+        fold_changes = np.log2(np.maximum(np.expm1(inside), floor) / np.maximum(np.expm1(rest), floor))
+    return {
+        "directions": np.where(inside > rest, 1, -1).astype(np.int8),
+        "logfoldchanges": fold_changes.astype(np.float32),
+        "shares": (detected / n_inside).astype(np.float32),
+        "shares_rest": ((detected.sum(axis=0) - detected) / n_rest).astype(np.float32),
+    }

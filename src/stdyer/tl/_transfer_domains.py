@@ -4,16 +4,18 @@ import os
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
 from stdyer import _state
-from stdyer._input import Data, Source, copy_data, get_table, read_tissue
+from stdyer._colors import further_colors
+from stdyer._input import Data, Source, SpatialKey, copy_data, get_table, read_tissue
 from stdyer._log import logger
-from stdyer._results import check_target, current_names, get_record, stored_colors
+from stdyer._pipeline import Pipeline
+from stdyer._results import category_colors, check_target
+from stdyer._utils import Array
 from stdyer.model import DomainModel
 from stdyer.train._runner import Runner
 
-from ._record import record_prediction
+from ._record import Fitted, new_record, write_prediction
 
 
 def transfer_domains(
@@ -23,7 +25,7 @@ def transfer_domains(
     key: str = "domain",
     layer: str | None = None,
     use_rep: str | None = None,
-    spatial_key: str = "spatial",
+    spatial_key: SpatialKey = "spatial",
     library_key: str | Literal[False] | None = None,
     batch_key: str | Literal[False] | None = None,
     connectivity_key: str | None = None,
@@ -36,8 +38,8 @@ def transfer_domains(
 ) -> Data | None:
     """Label new sections with the domains of an earlier fit, without training.
 
-    Genes are matched by name, and at least half of the model's must be present. Each new batch is shifted onto the
-    reference. Tissue that is unlike every reference domain gets a low confidence.
+    Genes are matched by name, and at least half of the model's must be present. Each new batch is corrected as
+    the fitted ones were. Tissue that is unlike every reference domain gets a low confidence.
 
     Parameters
     ----------
@@ -63,7 +65,7 @@ def transfer_domains(
     Returns
     -------
     The copy if `copy`, else `None`. It writes the fields of :func:`spatial_domains`, with the reference's current
-    domain names and colours.
+    domain names and colours. The probabilities have a column for each name, in category order.
 
     Examples
     --------
@@ -76,18 +78,15 @@ def transfer_domains(
     3
     """
     key_added = key_added or key
-    names = colors = None
-    if isinstance(reference, DomainModel):
-        pipeline = reference.pipeline
-    elif isinstance(reference, str | os.PathLike):
-        pipeline = _state.decode(_state.read_arrays(reference), Runner(accelerator, 1).device)
+    if isinstance(reference, DomainModel | str | os.PathLike):
+        if isinstance(reference, DomainModel):
+            pipeline = reference.pipeline
+        else:
+            pipeline = _state.decode(_state.read_arrays(reference), Runner(accelerator, 1).device)
+        columns = np.arange(len(pipeline.outputs))
+        names, colors = [str(column) for column in columns], pipeline.colors.tolist()
     else:
-        fitted = get_table(reference, reference_table_key)
-        pipeline = _state.decode(get_record(fitted, key)["model"], Runner(accelerator, 1).device)
-        names = _name_all(current_names(fitted, key))
-        own_colors = stored_colors(fitted, key) or {}
-        fallback = dict(zip(names, pipeline.colors.tolist(), strict=True))
-        colors = [str(own_colors.get(name, fallback[name])) for name in names.categories]
+        pipeline, columns, names, colors = _read_reference(reference, key, reference_table_key, accelerator)
 
     source = Source(
         layer=layer,
@@ -99,19 +98,31 @@ def transfer_domains(
         stack=bool(stack),
     )
     check_target(get_table(query, table_key), key_added, [source.use_rep, spatial_key, library_key, batch_key])
-    prediction = pipeline.predict(read_tissue(query, source, table_key))
+    prediction = pipeline.predict(read_tissue(query, source, table_key)).merged(columns)
+    record = new_record(pipeline, prediction, names, colors, transferred=True)
     result = copy_data(query, table_key) if copy else query
-    table = get_table(result, table_key)
-    record_prediction(table, key_added, pipeline, prediction, source, names=names, colors=colors, transferred=True)
+    write_prediction(get_table(result, table_key), key_added, prediction, record)
     logger.info(f"added obs[{key_added!r}]; the median confidence is {np.median(prediction.confidence):.2f}")
     return result if copy else None
 
 
-def _name_all(names: pd.Categorical) -> pd.Categorical:
-    """Domains whose units were dropped from the reference can still turn up in a query."""
-    names = names.copy()
-    for number in np.flatnonzero(names.isna()):
-        name = f"{number} (dropped)" if str(number) in names.categories else str(number)
-        names = names.add_categories([name])
-        names[number] = name
-    return names
+def _read_reference(
+    reference: Data, key: str, table_key: str | None, accelerator: str
+) -> tuple[Pipeline, Array, list[str], list[str]]:
+    """The model, the category of each of its domains, and the categories' names and colours."""
+    table = get_table(reference, table_key)
+    fitted = Fitted.read(table, key, accelerator)
+    fitted.names.check_follow_model(key)
+    if table.n_obs > fitted.record["params"].get("n_obs", table.n_obs):
+        # Units were joined to the fitted ones, and may have brought labels of their own.
+        tissue = fitted.tissue(reference, table_key)
+        fitted.check_one_fit(key, tissue.rows, fitted.pipeline.predict(tissue).labels, tissue.batches)
+
+    columns, names, colors = fitted.codes, fitted.names.categories, category_colors(table, key)
+    # Domains whose units were dropped from the reference can still turn up in a query.
+    for number in np.flatnonzero(columns < 0):
+        columns[number] = len(names)
+        names.append(f"{number} (dropped)" if str(number) in names else str(number))
+        color = str(fitted.pipeline.colors[number])
+        colors.append(next(further_colors(colors)) if color in colors else color)
+    return fitted.pipeline, columns, names, colors

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from scvi.train import Trainer
 from tqdm import tqdm
 
@@ -73,10 +73,14 @@ class Runner:
             # Lightning turns Ctrl-C into an exit, and then ignores the next one.
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
+            if isinstance(stop, SIGTERMException):  # Its status is 0, as if the work were done.
+                raise SystemExit(128 + signal.SIGTERM) from None
             raise
         finally:
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGINT, on_interrupt)
+        if trainer.received_sigterm:  # After the last step, Lightning lets the signal pass.
+            raise SystemExit(128 + signal.SIGTERM)
         plan.module.eval().to(self.device)
 
     def _new_trainer(self, n_rounds: int) -> Trainer:
@@ -94,6 +98,9 @@ class Runner:
             options.setdefault("plugins", [LightningEnvironment()])
         else:
             launcher = self.strategy or ("ddp_fork" if hasattr(sys, "ps1") else "ddp")
+            if num_nodes == 1 and os.environ.get("SLURM_NTASKS") == "1" and not TorchElasticEnvironment.detect():
+                # SLURM started one process, and Lightning would wait for it to start the others.
+                options.setdefault("plugins", [LightningEnvironment()])
             # Each stage leaves some weights unused.
             unused = "_find_unused_parameters_true"
             options["strategy"] = launcher.removesuffix(unused) + unused
@@ -104,7 +111,7 @@ class Runner:
         try:
             with _quiet():
                 return Trainer(accelerator=accelerator, devices=devices, **options)
-        except MisconfigurationException as error:
+        except (MisconfigurationException, RuntimeError) as error:
             raise ValueError(
                 f"Cannot run with `accelerator={accelerator!r}` and `devices={devices}`: {error}"
             ) from None

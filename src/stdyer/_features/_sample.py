@@ -1,0 +1,125 @@
+"""The scaled genes of scattered neighbourhoods, on which factors and batch effects are estimated."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from stdyer._graph import Graph, positions_among, window_mean
+from stdyer._utils import Array, blocks, group_means, group_rows, subsample
+
+from ._batch_effects import Moments
+from ._config import FeatureConfig
+from ._genes import GeneReader
+
+_MIN_PATCHES_PER_BATCH = 12
+_MAX_DIFFERENCES = 10
+
+
+def sample_patches(graph: Graph, batches: Array, n_genes: int, rng: np.random.Generator) -> Array:
+    """Ascending rows to fit on: all of a small input, or scattered neighbourhoods of a large one."""
+    size = int(np.clip(20_000_000 // n_genes, 25_000, 50_000))
+    rows = np.arange(len(batches))
+    if len(rows) <= size:
+        return rows
+    degree = (graph.neighbors[:: len(rows) // 1000] >= 0).sum(axis=1).mean()
+    n_seeds = size // (round(degree) + 1)
+    groups = group_rows(batches)
+    fewest = min(_MIN_PATCHES_PER_BATCH, -(-n_seeds // len(groups)))
+    seeds = [subsample(own, max(fewest, n_seeds * len(own) // len(rows)), rng) for own in groups]
+    patches = np.unique(graph.windows(np.concatenate(seeds)))
+    return patches[patches >= 0]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The `values` of some units, from which `centre` gives z-scores. `neighbors` refers to their own rows."""
+
+    values: sp.csr_array
+    centre: Array
+    neighbors: Array
+    batches: Array
+    n_batches: int
+    config: FeatureConfig
+
+    @classmethod
+    def of(cls, raw: sp.csr_array, rows: Array, reader: GeneReader, graph: Graph, batches: Array) -> "Sample":
+        """From the `raw` values of `rows`. Units without counts are left out."""
+        values = reader(raw, rows)
+        if reader.kinds.main.is_expression:
+            seen = np.diff(values.indptr) > 0
+            rows, values = rows[seen], values[seen]
+        neighbors = positions_among(rows, len(batches))[graph.neighbors[rows]]
+        return cls(values, reader.centre, neighbors, batches[rows], batches.max() + 1, reader.config)
+
+    @cached_property
+    def sizes(self) -> Array:
+        """Of each batch."""
+        return np.bincount(self.batches, minlength=self.n_batches)
+
+    @cached_property
+    def means(self) -> Array:
+        """Each batch's mean z-scores."""
+        means = group_means(self.values, self.batches, self.n_batches) - self.centre
+        return np.where(self.sizes[:, None] > 0, means, 0).astype(np.float32)
+
+    @cached_property
+    def scatter(self) -> Array:
+        """The sums of squares and products within batches, genes by genes."""
+        n_units, n_genes = self.values.shape
+        scatter = np.zeros((n_genes, n_genes), np.float32)
+        for rows in blocks(n_units, 2**23 // n_genes + 1):
+            chunk = self.values[rows].toarray() - (self.means + self.centre)[self.batches[rows]]
+            scatter += chunk.T @ chunk
+        return scatter
+
+    def components(self, scatter: Array) -> Array:
+        """The leading eigenvectors of `scatter`, as many as this sample can support."""
+        n_units, config = len(self.batches), self.config
+        k = min(config.max_components, len(scatter), n_units - 1, max(8, n_units // config.units_per_component))
+        return _leading_eigenvectors(scatter, max(k, 1))
+
+    def scores(self, axes: Array, offsets: Array) -> Array:
+        """The z-scores, less each batch's `offsets`, along `axes`."""
+        axes = axes.astype(np.float32)
+        return (self.values @ axes - ((offsets + self.centre) @ axes)[self.batches]).astype(np.float64)
+
+    def patterns(self, n: int, known: Array | None = None) -> Array:
+        """Up to `n` orthonormal directions, beside the `known` ones, with the most variance in space within batches."""
+        axes = self.components(self.scatter)
+        if known is not None:
+            axes, strengths, _ = np.linalg.svd(axes - known @ (known.T @ axes), full_matrices=False)
+            axes = axes[:, strengths > 0.3]
+        scores = self.scores(axes, self.means)
+        shared = scores.T @ window_mean(scores, self.neighbors)
+        return axes @ np.linalg.eigh(shared + shared.T)[1][:, ::-1][:, :n]
+
+    def moments(self, patterns: Array, origin: Array | float) -> Moments:
+        """The batches as seen along `patterns`, with their means taken from `origin`."""
+        means = np.where(self.sizes[:, None] > 0, self.means - origin, 0).astype(np.float64)
+        differences = np.linalg.svd(means, full_matrices=False)[2][:_MAX_DIFFERENCES].T
+        scores = self.scores(np.hstack([patterns, differences]), self.means)
+        linked = (self.neighbors >= 0).any(axis=1)
+        shared = (scores * window_mean(scores, self.neighbors))[linked]
+        spatial = np.hsplit(group_means(shared, self.batches[linked], self.n_batches), [patterns.shape[1]])
+        variance = float(np.trace(self.scatter)) / self.values.shape[0] / self.values.shape[1] + 1e-12
+        spread = (scores[:, : patterns.shape[1]] ** 2).mean(axis=0)
+        return Moments(self.sizes, means, variance, patterns, spread, spatial[0].clip(0), differences, spatial[1])
+
+    @property
+    def holds_shares(self) -> bool:
+        """Whether each unit is a cell type, or a mixture of them."""
+        totals = self.values.sum(axis=1)
+        is_mixture = self.values.data.min(initial=0) >= 0 and np.allclose(totals, 1, atol=1e-2)
+        return bool(is_mixture or np.diff(self.values.indptr).max() <= 1)
+
+
+def _leading_eigenvectors(covariance: Array, k: int) -> Array:
+    """By subspace iteration. scikit-learn's alternates between numpy's and scipy's threads, and takes twice as long."""
+    if len(covariance) <= 6 * k:
+        return np.linalg.eigh(covariance)[1][:, -k:]
+    basis = np.random.default_rng(0).standard_normal((len(covariance), 2 * k), dtype=np.float32)
+    for _ in range(3):
+        basis = np.linalg.qr(covariance @ (covariance @ basis))[0]
+    return basis @ np.linalg.eigh(basis.T @ covariance @ basis)[1][:, -k:]

@@ -1,0 +1,18 @@
+"""A result in the user's data: writing it without losing their work, and reading it after they have edited it."""
+
+from ._fields import check_target, clear_for, get_record, has_border_distance, is_markers, result_layout, write_result
+from ._names import Names, category_colors, is_current, stamp
+
+__all__ = [
+    "Names",
+    "category_colors",
+    "check_target",
+    "clear_for",
+    "get_record",
+    "has_border_distance",
+    "is_current",
+    "is_markers",
+    "result_layout",
+    "stamp",
+    "write_result",
+]
