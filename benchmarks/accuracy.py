@@ -1,4 +1,4 @@
-"""Score the panel, by group, beside the figures of panel.csv."""
+"""Score both panels, by group, beside the figures that come with them."""
 
 import time
 from functools import partial
@@ -14,7 +14,7 @@ from sklearn.metrics import normalized_mutual_info_score
 import stdyer as st
 from stdyer._input import Source, read_tissue
 from stdyer._partition import choose_n_domains, cluster_factors
-from stdyer._pipeline import Constants, prepare
+from stdyer._pipeline import Constants, choose_scale, prepare
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -43,6 +43,7 @@ def partition(adata: Any, n_domains: int | None, seed: int, constants: Constants
     rng = np.random.default_rng(seed)
     prepared = prepare(read_tissue(adata, Source(**source(adata))), st.model.StDyerSettings(), rng, constants)
     n_domains = n_domains or choose_n_domains(prepared.views, rng)[0]
+    prepared = choose_scale(prepared, n_domains, st.model.StDyerSettings(), rng)
     labels = np.full(adata.n_obs, -1)
     labels[prepared.units] = cluster_factors(prepared.views, n_domains, rng).labels.argmax(axis=1)
     return labels
@@ -60,9 +61,13 @@ def fit(folder: Path, job: tuple[str, str, int]) -> dict[str, Any]:
     st.tl.spatial_domains(
         adata, rng=seed, progress=False, **{"n_domains": n_domains} | source(adata) | VARIANTS[variant]
     )
-    labels = adata.obs["domain"]
+    labels, seconds = adata.obs["domain"], time.perf_counter() - started
+    if variant == "no_number":
+        st.tl.cut_domains(adata, n_domains, key_added="cut")
+        run["ari_of_the_true_cut"] = ari(annotation, adata.obs["cut"])
     return run | {
-        "seconds": time.perf_counter() - started,
+        "seconds": seconds,
+        "width": adata.uns["domain"]["params"]["width"],
         "ari": ari(annotation, labels),
         "nmi": ari(annotation, labels, normalized_mutual_info_score),
         "auroc": auroc(annotation, labels, adata.obs["domain_confidence"]),
@@ -73,18 +78,24 @@ def fit(folder: Path, job: tuple[str, str, int]) -> dict[str, Any]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--variants", nargs="+", default=["default"], choices=VARIANTS)
-    arguments.add_argument("--groups", nargs="+", help="only these groups of the panel")
+    arguments.add_argument("--groups", nargs="+", help="only these groups of the panels")
     args = arguments.parse_args()
     sections = panel(args.data)
     sections = sections[sections["group"].isin(args.groups or sections["group"])]
     runs = pd.DataFrame(in_workers(partial(fit, args.data), product(args.variants, sections.index, range(args.seeds))))
 
+    for name, own in sections.groupby("panel"):
+        print(f"\n=== The {name} panel ===")
+        report(runs[runs["file"].isin(own.index)], own.drop(columns="panel").dropna(axis=1, how="all"))
+
+
+def report(runs: pd.DataFrame, sections: pd.DataFrame) -> None:
     groups = sections["group"]
     others = sections.drop(columns=["group", "n_domains"]).melt(
         var_name="variant", value_name="ari", ignore_index=False
     )
     show("ARI", by_group(runs, "ari", groups))
-    show("ARI in panel.csv, over the sections that each was run on", by_group(others.reset_index(), "ari", groups))
+    show("ARI of the others, over the sections that each was run on", by_group(others.reset_index(), "ari", groups))
     show("Standard deviation of the ARI over seeds", by_group(runs, "ari", groups, "std"))
     for column in runs.columns.drop(["variant", "file", "ari"]):
         show(column, by_group(runs, column, groups))

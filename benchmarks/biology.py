@@ -64,7 +64,7 @@ def coverage(folder: Path, file: str) -> float:
 
 if __name__ == "__main__":
     args = parser(__doc__).parse_args()
-    sections = panel(args.data)
+    sections = panel(args.data).query("panel == 'first'")
     cortex = sections.query("group == 'dlpfc'").index
     runs = in_workers(partial(markers, args.data), product(cortex, range(args.seeds)))
     show("Markers", pd.DataFrame(runs).groupby("file").agg(["mean", "min", "max"]).T)

@@ -4,6 +4,7 @@ import argparse
 import logging
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -13,10 +14,12 @@ from typing import Any
 import anndata as ad
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from scipy.optimize import linear_sum_assignment
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 logging.getLogger("stdyer").setLevel(logging.WARNING)
+warnings.filterwarnings("ignore", "In this cohort|The batch effect of|Variable names are not")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -27,12 +30,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def panel(folder: Path) -> pd.DataFrame:
-    return pd.read_csv(folder / "panel.csv", index_col="file")
+    """The sections of both panels, and in `panel` which each belongs to."""
+    files = {"first": "panel.csv", "wide": "panel_wide.csv"}
+    return pd.concat([pd.read_csv(folder / file, index_col="file").assign(panel=name) for name, file in files.items()])
 
 
 @cache
 def _read(path: Path) -> ad.AnnData:
-    return ad.read_h5ad(path)
+    adata = ad.read_h5ad(path)
+    if adata.n_vars and path.stem.endswith(("_pcs", "_pcs200", "_types")):  # X holds components or cell types.
+        values = sp.csr_matrix(adata.X[:, :100]).toarray()
+        return ad.AnnData(obs=adata.obs, obsm={"spatial": adata.obsm["spatial"], "X_pca": values})
+    return adata
 
 
 def load(folder: Path, *files: str) -> tuple[ad.AnnData, pd.Series]:

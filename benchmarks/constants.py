@@ -39,7 +39,7 @@ def starts(folder: Path, n_seeds: int, job: tuple[str, str, Any]) -> list[dict[s
 
 def main() -> None:
     args = parser(__doc__).parse_args()
-    groups = panel(args.data)["group"]
+    groups = panel(args.data).query("panel == 'first'")["group"]
     unchanged = "partition.norm_power", Constants().partition.norm_power
     searches = {
         "The partition (the first row is the default)": [unchanged]

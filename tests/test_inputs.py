@@ -306,7 +306,7 @@ def _with_bad_rows(value):
         (None, {"method": "other"}, ValueError, "method"),
         (None, {"refinement": "votes"}, ValueError, "refinement"),
         (None, {"learning_rate": -1}, ValueError, "learning_rate"),
-        (None, {"radius": 1e5}, ValueError, "radius"),
+        (None, {"radius": 1e5, "method": "srdgn"}, ValueError, "radius"),
         (None, {"radius": 1e-9}, ValueError, "radius"),
         (
             _set("obsp", "g", lambda a: sp.eye(900, k=1).tocsr()),

@@ -1,11 +1,12 @@
 """Colours under which touching domains are easy to tell apart."""
 
 from collections.abc import Iterator
+from colorsys import hls_to_rgb, rgb_to_hls
 from itertools import cycle
 
 import colorcet
 import numpy as np
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_hex, to_rgb
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from skimage.color import rgb2lab
@@ -32,6 +33,26 @@ def domain_colors(layout: Layout | None, labels: Array, n_domains: int) -> list[
         chosen[domain] = np.where(uses == uses.min(), contrast, -1).argmax()
         uses[chosen[domain]] += 1
     return [palette[index] for index in chosen]
+
+
+def related_colors(colors: list[str], holders: Array, new_holders: Array, shares: Array) -> list[str]:
+    """Colours for another cut of a tree, whose leaves have these `shares`, and lie in these nodes in either cut.
+
+    A node has the colour of its largest part. The other parts of a divided node get lighter and darker shades.
+    """
+    overlap = np.zeros((new_holders.max() + 1, len(colors)))
+    np.add.at(overlap, (new_holders, holders), shares)
+    sources, found = overlap.argmax(axis=1), [""] * len(overlap)
+    for source, color in enumerate(colors):
+        parts = np.flatnonzero(sources == source)
+        hue, lightness, saturation = rgb_to_hls(*to_rgb(color))
+        # The shade nearest to the colour itself is left to it.
+        shades = np.linspace(0.22, 0.84, max(len(parts), 3))
+        shades = np.delete(shades, np.abs(shades - lightness).argmin())[::-1]
+        for rank, part in enumerate(parts[np.argsort(-overlap[parts, source], kind="stable")]):
+            turn = 0.03 * (-1) ** rank * (len(parts) > 3)
+            found[part] = color if rank == 0 else to_hex(hls_to_rgb((hue + turn) % 1, shades[rank - 1], saturation))
+    return found
 
 
 def further_colors(used: list[str]) -> Iterator[str]:

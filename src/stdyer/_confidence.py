@@ -70,7 +70,7 @@ class ConfidenceModel:
         confidence = np.empty(len(labels), np.float32)
 
         def assess(rows: slice) -> None:
-            profiles = graph.mean(features.factors, rows)
+            profiles = features.profiles(graph, rows)
             agreement = softmax((profiles @ self.weights.T + self.biases) / config.temperature, axis=1)
             support[rows] = (agreement + probabilities[rows]) / 2
             distances = (((profiles - self.means[labels[rows]]) @ self.whitening) ** 2).sum(axis=1)

@@ -49,14 +49,20 @@ def diagnose(features: Features, labels: Array, trust: Array, names: list[str]) 
     return {
         "batches": pd.DataFrame(batches).rename(index=str),
         "domains": pd.DataFrame(domains).rename(index=str),
-        "units": {"off_tissue": tissue.n_rows - tissue.n_units, "without_counts": int(features.empty.sum())},
+        "units": {"off_tissue": tissue.n_rows - len(tissue.rows), "without_counts": int(features.empty.sum())},
     }
 
 
-def report(diagnostics: dict[str, Any]) -> None:
+def recount(diagnostics: dict[str, Any], labels: Array, names: list[str]) -> dict[str, Any]:
+    """The diagnostics of another cut. Its domains are only counted, since the genes are not read again."""
+    domains = pd.DataFrame({"domain": names, "n_units": np.bincount(labels, minlength=len(names))})
+    return diagnostics | {"domains": domains.rename(index=str)}
+
+
+def report(diagnostics: dict[str, Any], is_restricted: bool) -> None:
     """Tell the user what they can act on."""
     batches, domains = diagnostics["batches"], diagnostics["domains"]
-    if n_off := diagnostics["units"]["off_tissue"]:
+    if (n_off := diagnostics["units"]["off_tissue"]) and not is_restricted:
         logger.info(f"{n_off} units with `in_tissue == 0` are left unlabelled")
     if batches["input_kind"].nunique() > 1:
         kinds = batches.groupby("input_kind")["batch"].agg(lambda own: _some([repr(name) for name in own]))

@@ -30,6 +30,11 @@ class Keys:
         return f"{self.labels}_probabilities"
 
     @property
+    def splits(self) -> str:
+        """In `obsm`."""
+        return f"{self.labels}_splits"
+
+    @property
     def colors(self) -> str:
         """In `uns`, as scanpy names it."""
         return f"{self.labels}_colors"
@@ -46,6 +51,7 @@ class Keys:
             ("obs", self.confidence),
             ("obsm", self.embedding),
             ("obsm", self.probabilities),
+            ("obsm", self.splits),
             ("uns", self.labels),
             ("uns", self.colors),
         ]

@@ -4,12 +4,13 @@ scikit-learn's mixture can neither start from labels nor temper its weights, and
 Its k-means and distances check their input and start threads on each call, which costs more than these small jobs.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
 
-from stdyer._utils import Array
+from stdyer._utils import Array, group_means
 
 
 @dataclass(frozen=True)
@@ -115,18 +116,38 @@ def _ward_costs(means: Array, sizes: Array) -> Array:
     return costs
 
 
-def merge_clusters(points: Array, labels: Array, n_clusters: int) -> Array:
-    """Join clusters by Ward's rule until `n_clusters` are left. scipy's linkage cannot weigh them by size."""
-    labels = np.unique(labels, return_inverse=True)[1]
-    sizes = np.bincount(labels).astype(np.float64)
-    means = one_hot(labels, len(sizes)).T @ points / sizes[:, None]
-    owner = np.arange(len(sizes))
-    while len(sizes) > n_clusters:
-        costs = _ward_costs(means, sizes)
-        kept, joined = sorted(np.unravel_index(costs.argmin(), costs.shape))
-        means[kept] = np.average(means[[kept, joined]], axis=0, weights=sizes[[kept, joined]])
+def ward_joins(means: Array, sizes: Array) -> list[tuple[int, int]]:
+    """The pairs of clusters that Ward's rule joins, in order. The lower number stands for both from then on.
+
+    scipy's linkage cannot weigh clusters by size.
+    """
+    means, sizes = means.astype(np.float64), sizes.astype(np.float64)
+    costs, left, joins = _ward_costs(means, sizes), np.ones(len(sizes), bool), []
+    for _ in range(len(sizes) - 1):
+        kept, joined = sorted(divmod(int(costs.argmin()), len(sizes)))
+        joins.append((kept, joined))
+        means[kept] += (means[joined] - means[kept]) * sizes[joined] / (sizes[kept] + sizes[joined])
         sizes[kept] += sizes[joined]
-        means, sizes = np.delete(means, joined, axis=0), np.delete(sizes, joined)
-        owner[owner == joined] = kept
-        owner[owner > joined] -= 1
-    return owner[labels]
+        left[joined] = False
+        fresh = ((means - means[kept]) ** 2).sum(axis=1) * sizes * sizes[kept] / (sizes + sizes[kept])
+        costs[kept] = costs[:, kept] = np.where(left, fresh, np.inf)
+        costs[joined] = costs[:, joined] = costs[kept, kept] = np.inf
+    return joins
+
+
+def merged_clusters(points: Array, labels: Array, numbers: Iterable[int]) -> Iterator[Array]:
+    """The labels after joining clusters by Ward's rule, down to each of the descending `numbers`."""
+    labels = np.unique(labels, return_inverse=True)[1]
+    sizes = np.bincount(labels)
+    joins, owner = ward_joins(group_means(points, labels, len(sizes)), sizes), np.arange(len(sizes))
+    done = 0
+    for number in numbers:
+        for kept, joined in joins[done : max(0, len(sizes) - number)]:
+            owner[owner == joined] = kept
+            done += 1
+        yield np.unique(owner, return_inverse=True)[1][labels]
+
+
+def merge_clusters(points: Array, labels: Array, n_clusters: int) -> Array:
+    """Join clusters by Ward's rule until `n_clusters` are left."""
+    return next(merged_clusters(points, labels, [n_clusters]))

@@ -1,4 +1,4 @@
-"""The method from end to end: graph, features, partition, network, confidence."""
+"""The method from end to end: graph, features, partition, network, confidence, tree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,22 +9,24 @@ import pandas as pd
 from stdyer._colors import domain_colors
 from stdyer._confidence import ConfidenceConfig, ConfidenceModel
 from stdyer._features import BatchConfig, FeatureConfig, FeatureModel, Features
-from stdyer._graph import Graph, GraphConfig, Neighborhood, build_graph
-from stdyer._input import Source, Tissue
+from stdyer._graph import Graph, GraphConfig, Neighborhood, WideMean, build_graph, unit_spacing, wide_mean
+from stdyer._input import Source, Tissue, pool_bins
 from stdyer._log import logger, warn
-from stdyer._mixture import one_hot
-from stdyer._networks import Attribution, Network, attribute
+from stdyer._networks import Attribution, Explainer, Network
 from stdyer._partition import (
     PaperConfig,
     PartitionConfig,
     Views,
     choose_n_domains,
+    choose_width,
     cluster_communities,
     cluster_embedding,
     cluster_factors,
 )
+from stdyer._prediction import Prediction
 from stdyer._refine import RefineConfig, refine
 from stdyer._settings import MAX_DOMAINS, Settings
+from stdyer._tree import Tree, TreeConfig
 from stdyer._utils import Array, check_count, check_memory, subsample
 from stdyer.train._data import TrainingSet
 from stdyer.train._runner import Runner
@@ -43,35 +45,7 @@ class Constants:
     paper: PaperConfig = PaperConfig()
     refinement: RefineConfig = RefineConfig()
     confidence: ConfidenceConfig = ConfidenceConfig()
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The results for the units of the tissue that `features` describe.
-
-    `trust` is the part of the confidence that rests on the batch correction. `columns` says which column of the
-    probabilities each of the model's domains went into.
-    """
-
-    features: Features
-    probabilities: Array
-    confidence: Array
-    trust: Array
-    embedding: Array
-    columns: Array
-
-    @property
-    def labels(self) -> Array:
-        """Each unit's likeliest domain."""
-        return self.probabilities.argmax(axis=1)
-
-    def in_rows(self, name: str) -> Array:
-        """One of the results in the rows of the user's table, with zeros off the tissue."""
-        return self.features.tissue.spread(getattr(self, name), 0)
-
-    def merged(self, columns: Array) -> "Prediction":
-        """With each domain's probability added to the column that `columns` names for it."""
-        return replace(self, probabilities=self.probabilities @ one_hot(columns, columns.max() + 1), columns=columns)
+    tree: TreeConfig = TreeConfig()
 
 
 @dataclass(frozen=True)
@@ -91,6 +65,7 @@ def prepare(
     tissue: Tissue, settings: Settings, rng: np.random.Generator, constants: Constants = Constants()
 ) -> Prepared:
     """Link the units, fit their features, and choose the size of a neighbourhood."""
+    tissue = pool_bins(tissue, constants.features.min_counts)
     graph = build_graph(tissue, settings, constants.graph)
     feature_model, features = FeatureModel.fit(tissue, graph, settings, rng, constants.features, constants.batches)
     units = subsample(np.flatnonzero(~features.empty), settings.max_training_units, rng)
@@ -101,6 +76,42 @@ def prepare(
     candidates = neighborhood.candidates(graph, units, features.empty)
     views = Views.of(features, graph, units, candidates, neighborhood.n_nearest, constants.partition)
     return Prepared(neighborhood, feature_model, graph, features, units, candidates, views)
+
+
+def choose_number(prepared: Prepared, rng: np.random.Generator) -> tuple[int, pd.DataFrame]:
+    """The number of domains, and the evidence for each candidate."""
+    n_domains, evidence = choose_n_domains(prepared.views, rng)
+    if prepared.feature_model.projection.is_spatial:
+        return n_domains, evidence
+    warn("Neighbours are no more alike than by chance: there is no spatial structure, and one domain is returned.")
+    return 1, evidence
+
+
+def choose_scale(prepared: Prepared, n_domains: int, settings: Settings, rng: np.random.Generator) -> Prepared:
+    """Add a wide view of the tissue, where the user's radius asks for one or the domains are clearer in it."""
+    graph, features, units, views = prepared.graph, prepared.features, prepared.units, prepared.views
+    is_free = graph.space is not None and settings.n_neighbors is None and n_domains > 1
+    if graph.radius is None and (not is_free or settings.reads_genes or settings.start != "consensus"):
+        return prepared
+    spacing = unit_spacing(graph.layout)
+
+    def means(width: float) -> WideMean:
+        return wide_mean(features.factors, graph.layout, width * spacing, ~features.empty)
+
+    if graph.radius is None:
+        size = np.median(np.bincount(graph.layout.sections)[graph.layout.sections[units]])
+        width = choose_width(views, lambda width: views.widened(graph, units, [means(width)]), n_domains, size, rng)
+    else:
+        width = graph.radius / 2 / spacing  # The Gaussian that is as wide as the disc.
+    if not width:
+        return prepared
+    wide = [means(width * scale) for scale in views.config.wide_scales]
+    return replace(
+        prepared,
+        neighborhood=replace(prepared.neighborhood, width=width),
+        features=replace(features, wide=wide[0]),
+        views=views.widened(graph, units, wide),
+    )
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,7 @@ class Pipeline:
     network: Network
     refinement: RefineConfig
     confidence: ConfidenceModel
+    tree: Tree
     outputs: Array
     colors: Array
     evidence: pd.DataFrame | None
@@ -130,28 +142,25 @@ class Pipeline:
         runner: Runner,
         rng: np.random.Generator,
         constants: Constants = Constants(),
-    ) -> tuple["Pipeline", Prediction, Array]:
-        """The fitted pipeline, its prediction for `tissue`, and the units that it was trained on."""
+    ) -> tuple["Pipeline", Prepared, Prediction]:
+        """The fitted pipeline, the tissue as it was prepared, and the prediction for its units."""
         settings = network.settings
         check_task(tissue, n_domains, settings)
 
         # Graph and features
         prepared = prepare(tissue, settings, rng, constants)
-        graph, features, units, views = prepared.graph, prepared.features, prepared.units, prepared.views
-        if len(units) < max(_MIN_UNITS, n_domains or 0):
+        if len(prepared.units) < max(_MIN_UNITS, n_domains or 0):
             raise ValueError(
-                f"Only {len(units)} units can be trained on, which is too few. Check that the units have counts, "
-                "and lower `n_domains` or raise `max_training_units`."
+                f"Only {len(prepared.units)} units can be trained on, which is too few. Check that the units have "
+                "counts, and lower `n_domains` or raise `max_training_units`."
             )
-        genes = prepared.feature_model.genes
-        logger.info(
-            f"{tissue.matrix.origin} read as {genes.kind}; using {len(genes.names)} features "
-            f"and up to {graph.width} neighbours"
-        )
 
         # Partition. Each step has its own random numbers, so a chosen number gives the fit of that number.
-        choice_rng, partition_rng, network_rng = rng.spawn(3)
-        n_domains, evidence = (int(n_domains), None) if n_domains else choose_n_domains(views, choice_rng)
+        number_rng, partition_rng, network_rng, scale_rng, tree_rng = rng.spawn(5)
+        n_domains, evidence = (int(n_domains), None) if n_domains else choose_number(prepared, number_rng)
+        prepared = choose_scale(prepared, n_domains, settings, scale_rng)
+        _describe(prepared)
+        graph, features, units, views = prepared.graph, prepared.features, prepared.units, prepared.views
         data = TrainingSet(features.inputs(settings), graph.neighbors, graph.layout, units, prepared.candidates)
         network.build(data.inputs.width, n_domains, prepared.neighborhood.n_nearest, int(network_rng.integers(2**62)))
         if network.starts_from_embedding:
@@ -176,14 +185,16 @@ class Pipeline:
 
         # Confidence
         votes = runner.agree(partition.votes).take(outputs, axis=1)
-        confidence = ConfidenceModel.fit(
-            graph.mean(features.factors, units), votes, labels[units], constants.confidence
-        )
+        confidence = ConfidenceModel.fit(features.profiles(graph, units), votes, labels[units], constants.confidence)
+
+        # Tree
+        inner = features.within(graph, labels)
+        tree = Tree.fit(views, inner[units], labels[units], len(outputs), tree_rng, constants.tree)
 
         colors = np.array(domain_colors(graph.layout, labels, len(outputs)))
-        stages = prepared.neighborhood, prepared.feature_model, network, constants.refinement, confidence
+        stages = prepared.neighborhood, prepared.feature_model, network, constants.refinement, confidence, tree
         pipeline = cls(tissue.source, *stages, outputs, colors, evidence)
-        return pipeline, pipeline._prediction(graph, features, probabilities, embedding), units
+        return pipeline, prepared, pipeline._prediction(graph, features, probabilities, embedding, inner)
 
     @property
     def settings(self) -> Settings:
@@ -192,48 +203,58 @@ class Pipeline:
 
     def transform(self, tissue: Tissue) -> tuple[Graph, Features]:
         """The graph and the features of any tissue."""
+        tissue = pool_bins(tissue, self.features.config.min_counts)
         graph = build_graph(tissue, self.settings, self.neighborhood.config)
         features = self.features.transform(tissue, graph)
+        if self.neighborhood.width:
+            radius = self.settings.radius
+            width = radius / 2 if radius else self.neighborhood.width * unit_spacing(graph.layout)
+            features = replace(features, wide=wide_mean(features.factors, graph.layout, width, ~features.empty))
         return self.neighborhood.narrow(graph), features
 
-    def predict(self, tissue: Tissue) -> Prediction:
-        """Label any tissue."""
-        graph, features = self.transform(tissue)
+    def predict(self, graph: Graph, features: Features) -> Prediction:
+        """Label the units of a transformed tissue."""
         probabilities, embedding = self.network.predict(features.inputs(self.settings), graph, np.sort(self.outputs))
         # The paper's refinement depends on the order of the columns, so it sees the one that it saw in the fit.
         probabilities = refine(self.settings.refinement, probabilities, graph, self.refinement)
         probabilities = probabilities.take(np.argsort(np.argsort(self.outputs)), axis=1)
-        return self._prediction(graph, features, probabilities, embedding)
+        inner = features.within(graph, probabilities.argmax(axis=1))
+        return self._prediction(graph, features, probabilities, embedding, inner)
 
-    def _prediction(self, graph: Graph, features: Features, probabilities: Array, embedding: Array) -> Prediction:
-        trust = self.confidence.trust(features).astype(np.float32)[
-            features.tissue.batches, probabilities.argmax(axis=1)
-        ]
-        confidence = self.confidence(features, graph, probabilities) * trust
-        return Prediction(features, probabilities, confidence, trust, embedding, np.arange(len(self.outputs)))
+    def _prediction(
+        self, graph: Graph, features: Features, probabilities: Array, embedding: Array, inner: Array
+    ) -> Prediction:
+        trust = self.confidence.trust(features).astype(np.float32)
+        confidence = self.confidence(features, graph, probabilities)
+        confidence *= trust[features.tissue.batches, probabilities.argmax(axis=1)]
+        splits = self.tree.descend(probabilities, inner)
+        return Prediction(probabilities, confidence, embedding, splits, self.tree.domains[: len(self.outputs)])
 
-    def explain(self, tissue: Tissue, members: list[Array], domains: Array, n_steps: int) -> Attribution:
-        """The genes behind each group of units in `members`. `domains[g]` marks the domains that make group g up."""
-        graph, features = self.transform(tissue)
-        baselines = self.confidence.means @ self.features.projection.patterns.T
-        return attribute(self.network, features, graph, self.outputs, baselines, members, domains, n_steps)
+    def explain(
+        self, graph: Graph, features: Features, members: list[Array], nodes: Array, n_steps: int
+    ) -> Attribution:
+        """The genes behind each group of units in `members`. `nodes[g]` marks the nodes of a cut that make it up."""
+        inner = None
+        if nodes.shape[1] > len(self.outputs):
+            inner = features.within(graph, self.predict(graph, features).labels)
+        return Explainer(self.network, self.outputs, self.tree, graph, features, inner).attribute(
+            members, nodes, n_steps
+        )
 
-    def elbo(self, tissue: Tissue, units: Array) -> Array:
+    def elbo(self, graph: Graph, features: Features, units: Array) -> Array:
         """The evidence lower bound of each of `units`."""
-        graph, features = self.transform(tissue)
         return self.network.elbo(features.inputs(self.settings), graph, units)
 
-    def denoise(self, tissue: Tissue, units: Array, gene_list: Sequence[str] | None) -> pd.DataFrame:
+    def denoise(self, graph: Graph, features: Features, units: Array, gene_list: Sequence[str] | None) -> pd.DataFrame:
         """The network's reconstruction of `units`, on the scale of the normalised genes."""
         genes = self.features.genes
         columns = genes.positions(gene_list)
         check_memory(4 * len(columns) * len(units), "Denoising without a short `gene_list`")
-        graph, features = self.transform(tissue)
-        inputs = features.inputs(self.settings)
+        inputs, patterns = features.inputs(self.settings), features.projection.patterns[columns].T
         if self.settings.reads_genes:
             values = self.network.reconstruct(inputs, graph.neighbors, units, columns)
         else:
-            values = self.network.reconstruct(inputs, graph.neighbors, units) @ features.projection.patterns[columns].T
+            values = self.network.reconstruct(inputs, graph.neighbors, units, slice(len(patterns))) @ patterns
         values *= genes.std[columns]
         values += genes.mean[columns]
         if features.reader.kinds.main.is_expression:
@@ -250,5 +271,15 @@ def check_task(tissue: Tissue, n_domains: int | None, settings: Settings) -> Non
     preset_neighbors = settings.paper.get("n_neighbors")
     if tissue.user_graph is not None and (settings.radius or settings.n_neighbors not in (None, preset_neighbors)):
         raise ValueError("`n_neighbors` and `radius` build a graph, but `connectivity_key` names one. Pass either.")
-    per_unit = 3 * settings.n_factors + (settings.n_neighbors or 18) + settings.n_latent + 3 * (n_domains or 10) + 20
+    per_unit = 4 * settings.n_factors + (settings.n_neighbors or 18) + settings.n_latent + 3 * (n_domains or 10) + 30
     check_memory(4 * per_unit * tissue.n_units, f"Labelling {tissue.n_units} units")
+
+
+def _describe(prepared: Prepared) -> None:
+    tissue, genes, width = prepared.features.tissue, prepared.feature_model.genes, prepared.neighborhood.width
+    pooled = "" if tissue.pools is None else f", and summed over about {len(tissue.pools) / tissue.n_units:.0f} bins"
+    wide = f", within a wide view of about {4 * np.pi * width**2:.0f} units" if width else ""
+    logger.info(
+        f"{tissue.matrix.origin} read as {genes.kind}{pooled}; using {len(genes.names)} features "
+        f"and up to {prepared.graph.width} neighbours{wide}"
+    )

@@ -28,7 +28,7 @@ class Settings:
     n_neighbors
         Neighbours of each unit. By default 4 to 18, chosen from the data.
     radius
-        Use all units within this distance instead, in the units of the coordinates.
+        Use all units within this distance instead, in the units of the coordinates. It may hold any number.
     n_genes
         The most genes to use.
     n_factors

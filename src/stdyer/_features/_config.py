@@ -9,6 +9,8 @@ from stdyer._utils import Config
 class FeatureConfig(Config):
     """How genes are chosen, scaled and reduced."""
 
+    # Bins on a grid are summed until they have about this many counts.
+    min_counts: float = 400.0
     min_detections: int = 3
     max_z_score: float = 10.0
     max_components: int = 100

@@ -28,12 +28,20 @@ class Projection:
         Each factor's correlation between neighbours, in descending order.
     scale
         Its standard deviation, which grows with the agreement.
+    chance
+        The agreement that the best factor would reach in tissue with no spatial structure.
     """
 
     weights: Array
     patterns: Array
     agreement: Array
     scale: Array
+    chance: float
+
+    @property
+    def is_spatial(self) -> bool:
+        """Whether neighbours agree clearly more than by chance."""
+        return bool(self.agreement[0] > 1.6 * self.chance)
 
     def weights_for(self, reader: GeneReader) -> Array:
         """The weights, with the genes that are present making up for the missing ones."""
@@ -84,4 +92,9 @@ def fit_projection(sample: Sample, offsets: Array, n_factors: int) -> Projection
     weights *= np.where((weights**3).sum(axis=0) < 0, -1, 1)
     patterns = (covariance @ weights.astype(np.float32)).astype(np.float64)
     patterns = patterns @ np.linalg.pinv(weights.T @ patterns)
-    return Projection(*(np.ascontiguousarray(part, np.float32) for part in (weights, patterns, agreement, scale)))
+    # The edge of the spectrum of a random symmetric matrix, whose entries are means over the graph's edges.
+    chance = (2 * np.sqrt(len(total)) + 1) / np.sqrt(max(1, (sample.neighbors >= 0).sum()))
+    weights, patterns, agreement, scale = (
+        np.ascontiguousarray(a, np.float32) for a in (weights, patterns, agreement, scale)
+    )
+    return Projection(weights, patterns, agreement, scale, float(chance))

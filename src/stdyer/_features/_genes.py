@@ -157,7 +157,7 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
 
 
 def _identities(matrix: Matrix) -> tuple[Array, Array]:
-    names = np.arange(matrix.shape[1]).astype(str) if matrix.genes is None else matrix.genes
+    names = next(n for n in (matrix.genes, matrix.categories, np.arange(matrix.shape[1]).astype(str)) if n is not None)
     return names, pd.Series(names).groupby(names).cumcount().to_numpy(copy=True)
 
 

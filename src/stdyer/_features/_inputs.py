@@ -3,25 +3,29 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 import scipy.sparse as sp
 
+from stdyer._graph import WideMean
 from stdyer._utils import Array
 
 
 @dataclass(frozen=True)
 class FactorInputs:
-    """The batch-corrected factors."""
+    """The batch-corrected factors, followed by their `wide` means if there are any."""
 
     factors: Array
+    wide: WideMean | None = None
 
     @property
     def width(self) -> int:
         """The number of values for each unit."""
-        return self.factors.shape[1]
+        return self.factors.shape[1] * (1 if self.wide is None else 2)
 
     def rows(self, units: Array) -> Array:
         """The values of `units`, an index array of any shape."""
-        return self.factors.take(units, axis=0)
+        own = self.factors.take(units, axis=0)
+        return own if self.wide is None else np.concatenate([own, self.wide.at(units)], axis=-1)
 
 
 @dataclass(frozen=True)

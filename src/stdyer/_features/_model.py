@@ -1,11 +1,11 @@
 """The features of a tissue, and the model that gives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
 
-from stdyer._graph import Graph, window_mean
+from stdyer._graph import Graph, WideMean, wide_mean, window_mean
 from stdyer._input import Tissue
 from stdyer._settings import Settings
 from stdyer._utils import Array, blocks, check_memory, group_means, group_rows, subsample
@@ -35,6 +35,20 @@ class Features:
     shifts: Array
     uncertainty: Array
     unseen: Array | None = None
+    wide: WideMean | None = None
+
+    def profiles(self, graph: Graph, units: Array | slice) -> Array:
+        """The mean factors around `units`, at the scale at which domains are told apart."""
+        narrow = graph.mean(self.factors, units)
+        return narrow if self.wide is None else (narrow + self.wide.around(graph, units)) / 2
+
+    def within(self, graph: Graph, labels: Array) -> Array:
+        """Every unit's profile among the units with its own label, so that no other domain blends into it."""
+        inner = graph.within(labels)
+        if self.wide is None:
+            return inner.smooth(inner.smooth(self.factors), 6)
+        wide = wide_mean(self.factors, inner.layout, self.wide.width, ~self.empty)
+        return inner.smooth(wide.at(np.arange(len(labels))), 6)
 
     def genes(self, rows: Array | None = None) -> GeneInputs:
         """The corrected genes of all units, or of the ascending `rows`."""
@@ -55,7 +69,7 @@ class Features:
 
     def inputs(self, settings: Settings) -> Inputs:
         """What the network reads."""
-        return self.genes() if settings.reads_genes else FactorInputs(self.factors)
+        return self.genes() if settings.reads_genes else FactorInputs(self.factors, self.wide)
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,7 @@ class FeatureModel:
 
     def transform(self, tissue: Tissue, graph: Graph) -> Features:
         """The features of any tissue. `graph` loses its edges to empty units."""
+        tissue = replace(tissue, matrix=tissue.matrix.with_categories(self.genes.names))
         matrix, config = tissue.matrix, self.batches.config
         rows = sample_patches(graph, tissue.batches, len(self.genes.names), np.random.default_rng(0))
         survey = matrix.survey(rows)

@@ -3,6 +3,7 @@
 from ._dynamic import incoming_edges, rewire
 from ._neighborhood import Graph, GraphConfig, Neighborhood, build_graph
 from ._spatial import Space, nearest_among
+from ._wide import WideMean, unit_spacing, wide_mean
 from ._windows import order_along_layers, positions_among, window_mean, with_self
 
 __all__ = [
@@ -10,12 +11,15 @@ __all__ = [
     "GraphConfig",
     "Neighborhood",
     "Space",
+    "WideMean",
     "build_graph",
     "incoming_edges",
     "nearest_among",
     "order_along_layers",
     "positions_among",
     "rewire",
+    "unit_spacing",
+    "wide_mean",
     "window_mean",
     "with_self",
 ]

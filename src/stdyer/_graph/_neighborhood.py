@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stdyer._input import Layout, Tissue
-from stdyer._settings import Settings
+from stdyer._settings import MAX_NEIGHBORS, Settings
 from stdyer._utils import Array, Config, blocks, thread_map
 
 from ._spatial import Space, user_table
@@ -27,11 +27,15 @@ class GraphConfig(Config):
 
 @dataclass(frozen=True)
 class Graph:
-    """Each unit's `neighbors`. `space` can find more, unless the user's own graph or radius has fixed them."""
+    """Each unit's `neighbors`. `space` can find more, unless the user's own graph or radius has fixed them.
+
+    `radius` is the user's, where it holds too many units to list them.
+    """
 
     neighbors: Array
     layout: Layout
     space: Space | None = None
+    radius: float | None = None
 
     @property
     def width(self) -> int:
@@ -47,15 +51,26 @@ class Graph:
         """The profiles of `units`: the mean of `values` in their windows."""
         return window_mean(values, self.windows(units, width))
 
-    def smooth(self, values: Array) -> Array:
+    def smooth(self, values: Array, width: int | None = None) -> Array:
         """The profile of every unit."""
         profiles = np.empty_like(values)
 
         def average(rows: slice) -> None:
-            profiles[rows] = self.mean(values, rows)
+            profiles[rows] = self.mean(values, rows, width)
 
         thread_map(average, blocks(len(values)))
         return profiles
+
+    def within(self, labels: Array) -> "Graph":
+        """Without the edges between units whose `labels` differ. Each label has sections of its own."""
+        neighbors = self.neighbors.copy()
+
+        def cut(rows: slice) -> None:
+            neighbors[rows][labels[neighbors[rows]] != labels[rows, None]] = -1
+
+        thread_map(cut, blocks(len(labels)))
+        sections = self.layout.sections.astype(np.int64) * (int(labels.max()) + 1) + labels
+        return Graph(neighbors, replace(self.layout, sections=sections))
 
     def drop_edges_to(self, dropped: Array) -> None:
         """Let no unit have one of the `dropped` as a neighbour."""
@@ -70,16 +85,22 @@ def build_graph(tissue: Tissue, settings: Settings, config: GraphConfig) -> Grap
     if tissue.user_graph is not None:
         return Graph(user_table(tissue.user_graph, layout, str(source.connectivity_key)), layout)
     width = settings.n_neighbors or max(config.sizes)
-    space = Space(layout, width, config.gap, radius=settings.radius, stack=source.stack)
-    return Graph(space.table(), layout, space if settings.radius is None else None)
+    if settings.radius is not None:
+        space = Space(layout, width, config.gap, radius=settings.radius, stack=source.stack)
+        # A network that reads genes has no use for wide means of the factors.
+        if settings.reads_genes or space.typical_count() <= MAX_NEIGHBORS:
+            return Graph(space.table(), layout)
+    space = Space(layout, width, config.gap, stack=source.stack)
+    return Graph(space.table(), layout, space, settings.radius)
 
 
 @dataclass(frozen=True)
 class Neighborhood:
-    """How many neighbours a model reads."""
+    """How many neighbours a model reads, and the `width` of its wide view in spacings of the units, or 0."""
 
     config: GraphConfig
     size: int
+    width: float = 0.0
 
     @classmethod
     def fit(cls, graph: Graph, values: Array, units: Array, settings: Settings, config: GraphConfig) -> "Neighborhood":
@@ -103,7 +124,7 @@ class Neighborhood:
 
     def narrow(self, graph: Graph) -> Graph:
         """`graph`, cut to this size."""
-        if graph.space is None:
+        if graph.space is None or graph.width == self.size:
             return graph
         return replace(graph, neighbors=np.ascontiguousarray(graph.neighbors[:, : self.size]))
 

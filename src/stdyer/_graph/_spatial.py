@@ -100,6 +100,13 @@ class Space:
             table[here] = np.append(section.pool, -1)[found[:, 1:]]
         return table
 
+    def typical_count(self) -> float:
+        """The usual number of other units within the radius."""
+        section = max(self._sections, key=lambda section: len(section.rows))
+        probes = self.coords[subsample(section.rows, 200, np.random.default_rng(0))]
+        distances = section.tree.query(probes, 2 * MAX_NEIGHBORS, distance_upper_bound=section.max_length)[0]
+        return float(np.median(np.isfinite(distances).sum(axis=1) - 1))
+
     def _widest_within_radius(self) -> int:
         counts = np.concatenate(
             [s.tree.query_ball_point(self.coords[s.rows], s.max_length, return_length=True) - 1 for s in self._sections]

@@ -6,6 +6,7 @@ from ._elements import fit_affine, place_units, regions_of
 from ._images import Image, find_images
 from ._layout import Layout, UndeclaredSectionsError, on_tissue, read_groups, read_layout, spread
 from ._matrix import Matrix, Survey
+from ._pooling import pool_bins
 from ._tissue import Source, Tissue, read_matrix, read_raw, read_tissue
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "get_table",
     "on_tissue",
     "place_units",
+    "pool_bins",
     "read_groups",
     "read_layout",
     "read_matrix",

@@ -1,10 +1,11 @@
 """Where the units are: their coordinates and sections."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from anndata import AnnData
 from natsort import natsorted
 from spatialdata import SpatialData
@@ -114,8 +115,11 @@ def read_layout(
     return Layout(coords, sections, names, spatial_key, library_key, systems)
 
 
-def spread(values: Array, rows: Array, n_rows: int, fill: float) -> Array:
-    """`values` in these rows of a longer array."""
+def spread(values: Any, rows: Array, n_rows: int, fill: float) -> Any:
+    """`values` in these ascending rows of a longer array. A sparse one is filled with zeros."""
+    if sp.issparse(values):
+        ends = np.concatenate([[0], np.cumsum(spread(np.diff(values.indptr), rows, n_rows, 0))])
+        return sp.csr_array((values.data, values.indices, ends.astype(values.indptr.dtype)), (n_rows, values.shape[1]))
     whole = np.full((n_rows, *values.shape[1:]), fill, values.dtype)
     whole[rows] = values
     return whole

@@ -11,6 +11,7 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata.abc import CSCDataset
 
+from stdyer._log import warn
 from stdyer._utils import Array, blocks, thread_map
 
 _Result = TypeVar("_Result")
@@ -45,12 +46,37 @@ class Matrix:
         self.genes = genes
         self.log_base = log_base
         self.shape: tuple[int, int] = values.shape
+        self.categories: Array | None = None
         self._kept: Array | None = None
+
+    @classmethod
+    def of_categories(cls, labels: pd.Categorical, origin: str) -> "Matrix":
+        """A column for each category, with a 1 for its units. A missing label has none."""
+        known = np.flatnonzero(labels.codes >= 0)
+        shape = len(labels), len(labels.categories)
+        matrix = cls(sp.csr_array((np.ones(len(known), np.float32), (known, labels.codes[known])), shape), origin, None)
+        matrix.categories = np.array(labels.categories, dtype=str)
+        return matrix
+
+    def with_categories(self, names: Array) -> "Matrix":
+        """If the columns are categories: those of a model instead. One that does not occur is simply empty."""
+        if self.categories is None:
+            return self
+        found = pd.Index(names).get_indexer(self.categories)
+        if unknown := self.categories[found < 0].tolist():
+            if len(unknown) == len(found):
+                raise ValueError(f"{self.origin} has none of the model's categories, such as {names[:5].tolist()}.")
+            warn(f"The model does not know the categories {unknown} of {self.origin}, so they count as missing.")
+        known = np.flatnonzero(found >= 0)
+        moved = sp.csr_array((np.ones(len(known), np.float32), (known, found[known])), (len(found), len(names)))
+        matrix = copy(self)
+        matrix._values, matrix.categories, matrix.shape = self._values @ moved, names, (self.shape[0], len(names))
+        return matrix
 
     def select(self, rows: Array) -> "Matrix":
         """A matrix of these ascending rows, which reads from the same storage."""
         selected = copy(self)
-        selected._kept, selected.shape = rows, (len(rows), self.shape[1])
+        selected._kept, selected.shape = rows if self._kept is None else self._kept[rows], (len(rows), self.shape[1])
         return selected
 
     def rows(self, wanted: Array) -> sp.csr_array:

@@ -1,7 +1,7 @@
 """Everything that a model reads from the user's data."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
@@ -9,10 +9,12 @@ from anndata import AnnData
 
 from stdyer._utils import Array
 
-from ._containers import Data, get_table, lookup
+from ._containers import Data, get_labels, get_table, lookup
 from ._coordinates import SpatialKey
 from ._layout import Layout, read_groups, read_layout, spread
 from ._matrix import Matrix
+
+_MAX_CATEGORIES = 5000
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Source:
 class Tissue:
     """Checked input. It holds no annotation, so no model can see one.
 
-    Its units are the `rows`, out of `n_rows`, that lie on the tissue. `source` says where the inputs were found.
+    Its units are the `rows`, out of `n_rows`, that lie on the tissue; or, where bins are summed, `pools` has the unit
+    of each of those rows. `source` says where the inputs were found.
     """
 
     source: Source
@@ -51,6 +54,7 @@ class Tissue:
     user_graph: sp.csr_array | None
     rows: Array
     n_rows: int
+    pools: Array | None = None
 
     @property
     def n_units(self) -> int:
@@ -62,13 +66,35 @@ class Tissue:
         """The groups of units that may have been prepared apart: the sections, or the batches if there are more."""
         return max(self.layout.sections, self.batches, key=np.max)
 
+    def of_rows(self, values: Any) -> Any:
+        """The units' `values`, for each of `rows`."""
+        return values if self.pools is None else values[self.pools]
+
     def spread(self, values: Array, fill: float) -> Array:
-        """The units' `values` in the rows of the user's table."""
-        return values if self.n_units == self.n_rows else spread(values, self.rows, self.n_rows, fill)
+        """The units' `values` in all rows of the user's table."""
+        values = self.of_rows(values)
+        return values if len(self.rows) == self.n_rows else spread(values, self.rows, self.n_rows, fill)
 
     def units(self, rows: Array) -> Array:
         """The unit in each of these rows of the user's table, or -1."""
         return self.spread(np.arange(self.n_units), -1)[rows]
+
+    def select(self, inside: Array) -> "Tissue":
+        """The part in the rows of the user's table that are `inside`."""
+        units = np.flatnonzero(inside[self.rows])
+        (sections, section_codes), (batches, batch_codes) = (
+            np.unique(codes[units], return_inverse=True) for codes in (self.layout.sections, self.batches)
+        )
+        names = [self.layout.section_names[section] for section in sections]
+        return replace(
+            self,
+            matrix=self.matrix.select(units),
+            layout=replace(self.layout.select(units), sections=section_codes, section_names=names, systems=None),
+            batches=batch_codes,
+            batch_names=[self.batch_names[batch] for batch in batches],
+            user_graph=None if self.user_graph is None else self.user_graph[units][:, units],
+            rows=self.rows[units],
+        )
 
 
 def read_tissue(
@@ -94,10 +120,18 @@ def read_tissue(
 
 
 def read_matrix(adata: AnnData, layer: str | None, use_rep: str | None) -> Matrix:
-    """The expression in `X` or a layer, or a representation in `obsm`."""
+    """The expression in `X` or a layer, or a representation in `obsm` or `obs`."""
     if use_rep is not None:
         if layer is not None:
             raise ValueError(f"Got both `layer={layer!r}` and `use_rep={use_rep!r}`. Pass one of them.")
+        if use_rep in adata.obs.columns and use_rep not in adata.obsm:
+            labels = get_labels(adata, use_rep, "use_rep")
+            if not 2 <= len(labels.categories) <= min(_MAX_CATEGORIES, adata.n_obs / 2):
+                raise ValueError(
+                    f"`use_rep={use_rep!r}` must have from 2 to {_MAX_CATEGORIES} categories that units share, such as "
+                    f"cell types, but has {len(labels.categories)} values."
+                )
+            return Matrix.of_categories(labels, f"`obs[{use_rep!r}]`")
         return Matrix(lookup(adata.obsm, use_rep, "use_rep", "`obsm`"), f"`obsm[{use_rep!r}]`", genes=None)
     genes = np.asarray(adata.var_names, dtype=str)
     note = adata.uns.get("log1p")

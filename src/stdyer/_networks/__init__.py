@@ -1,11 +1,11 @@
 """The fourth stage: a network learns the partition, and carries it to every unit, to new tissue and to the genes."""
 
-from ._attribution import Attribution, attribute
+from ._attribution import Attribution, Explainer
 from ._base import Network
 from ._srdgn import SRDGNNetwork
 from ._stdyer import StDyerNetwork
 
-__all__ = ["Attribution", "Network", "SRDGNNetwork", "StDyerNetwork", "attribute", "network_type"]
+__all__ = ["Attribution", "Explainer", "Network", "SRDGNNetwork", "StDyerNetwork", "network_type"]
 
 
 def network_type(method: str) -> type[Network]:

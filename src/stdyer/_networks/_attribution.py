@@ -1,6 +1,7 @@
 """Integrated gradients of a model's domains with respect to genes."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from stdyer._features import Features
 from stdyer._graph import Graph
+from stdyer._tree import Tree
 from stdyer._utils import Array, blocks
 
 from ._base import Network
@@ -22,75 +24,110 @@ class Attribution:
     """Means over each group's units; `scores` is groups by the model's genes.
 
     `change` is the rise of each group's output from the other domains' profiles, to which its scores add up.
-    `columns` says where each gene is in the data, or is -1. `domains` has the model's own choice for each unit.
+    `nodes` has the model's own choice for each unit.
     """
 
-    columns: Array
     scores: Array
     change: Array
-    domains: Array
+    nodes: Array
 
 
-def attribute(
-    network: Network,
-    features: Features,
-    graph: Graph,
-    outputs: Array,
-    baselines: Array,
-    members: list[Array],
-    domains: Array,
-    n_steps: int,
-) -> Attribution:
-    """Explain group g at its units `members[g]`. `domains[g]` marks the `outputs` that make it up.
+@dataclass(frozen=True)
+class Explainer:
+    """Explains a cut of the `tree` on one tissue. Below the fitted domains, it needs the `inner` profiles."""
 
-    The units start in turn from the `baselines`, the z-scores, of the other domains. The mean of those would not do:
-    it may lie in the group's own domain.
-    """
-    windows = [graph.windows(units) for units in members]
-    rows = np.unique(np.concatenate(windows).clip(0))
-    genes = features.genes(rows)
-    baselines = (baselines * (features.reader.columns >= 0)).astype(np.float32)
-    # The projection is linear, so the chain rule carries gradients from the factors to the genes exactly.
-    weights = None if network.settings.reads_genes else features.projection.weights_for(features.reader)
-    device = network.module.device
-    selector = torch.from_numpy(domains).to(device, torch.float32)
+    network: Network
+    outputs: Array
+    tree: Tree
+    graph: Graph
+    features: Features
+    inner: Array | None
 
-    def probabilities(x: Tensor, mask: Tensor) -> Tensor:
-        return network.module.encode(x, mask)[0][:, outputs].softmax(dim=1)
+    def attribute(self, members: list[Array], nodes: Array, n_steps: int) -> Attribution:
+        """Explain group g at its units `members[g]`. `nodes[g]` marks the nodes that make it up.
 
-    def read(z: Array) -> Tensor:
-        return torch.from_numpy(z if weights is None else np.tensordot(z, weights, 1)).to(device)
+        The units start in turn from the mean profiles of the other nodes. The mean of those would not do: it may lie
+        in the group's own domain.
+        """
+        features, n_nodes = self.features, nodes.shape[1]
+        windows = [self.graph.windows(units) for units in members]
+        rows = np.unique(np.concatenate(windows).clip(0))
+        genes = features.genes(rows)
+        means = self.tree.pooled(self.tree.means, n_nodes).astype(np.float32)
+        scores, change, chosen = np.zeros((len(members), genes.width)), np.zeros(len(members)), []
+        for group, own in enumerate(windows):
+            others = means[~nodes[group]] if not nodes[group].all() else 0 * means
+            for block in blocks(len(own), max(1, _BLOCK_VALUES // (own.shape[1] * genes.width))):
+                z = genes.rows(np.searchsorted(rows, own[block]))
+                z[features.empty[own[block]]] = 0
+                start = others[np.arange(block.start, block.stop) % len(others)]
+                found = self._explain(z, own[block], start, nodes[group], n_steps)
+                scores[group] += found.scores / len(own)
+                change[group] += found.change / len(own)
+                chosen.append(found.nodes)
+        return Attribution(scores, change, np.concatenate(chosen))
 
-    explainer = IntegratedGradients(lambda x, mask, group: probabilities(x, mask) @ selector[group], False)
-    scores, change, chosen = np.zeros((len(members), genes.width)), np.zeros(len(members)), []
-    for group, own in enumerate(windows):
-        others = baselines[~domains[group]] if not domains[group].all() else 0 * baselines
-        for block in blocks(len(own), max(1, _BLOCK_VALUES // (own.shape[1] * genes.width))):
-            z = genes.rows(np.searchsorted(rows, own[block]))
-            z[features.empty[own[block]]] = 0
-            start = others[np.arange(block.start, block.stop) % len(others), None]
-            x, mask = read(z), torch.from_numpy(own[block] >= 0).to(device)
-            origin = read(start).expand_as(x)
-            with torch.no_grad():
-                reached = probabilities(x, mask)
-                rise = float(((reached - probabilities(origin, mask)) @ selector[group]).sum())
-            # A network with sharp borders needs more steps, which shows in scores that do not add up.
-            for steps in (n_steps, 4 * n_steps, 16 * n_steps):
-                gradients = explainer.attribute(
-                    x.clone().requires_grad_(),
-                    origin,
-                    additional_forward_args=(mask, group),
-                    n_steps=steps,
-                    internal_batch_size=max(len(x), _BLOCK_VALUES // x[0].numel()),
-                )
-                if abs(float((gradients.detach() * (x - origin)).sum()) - rise) <= _TOLERANCE * len(x):
-                    break
-            slopes = gradients.detach().cpu().numpy().astype(np.float32)
-            z -= start
-            if weights is None:
-                scores[group] += np.einsum("usg,usg->g", z, slopes) / len(own)
-            else:
-                scores[group] += (np.tensordot(z, slopes, ([0, 1], [0, 1])) * weights).sum(axis=1) / len(own)
-            change[group] += rise / len(own)
-            chosen.append(reached.argmax(dim=1).cpu().numpy())
-    return Attribution(features.reader.columns, scores, change, np.concatenate(chosen))
+    def _explain(self, z: Array, windows: Array, start: Array, selected: Array, n_steps: int) -> Attribution:
+        """The sums over some `windows`, whose genes are `z`, on the way from the factors `start`."""
+        features, device = self.features, self.network.module.device
+        patterns = features.projection.patterns * (features.reader.columns >= 0)[:, None]
+        weights, reads_genes = features.projection.weights_for(features.reader), self.network.settings.reads_genes
+        origin = (start @ patterns.T)[:, None]
+        # Wide and inner profiles are means over more genes than a window holds, and so are followed as factors.
+        wide = np.empty((*windows.shape, 0), np.float32) if features.wide is None else features.wide.at(windows)
+        inner = start if self.inner is None else self.inner[windows[:, 0]]
+        ends = [values if reads_genes else np.tensordot(values, weights, 1) for values in (z, origin)]
+        reached, left = (
+            tuple(
+                torch.from_numpy(np.broadcast_to(a, like.shape).copy()).to(device)
+                for a, like in zip(arrays, (ends[0], wide, inner), strict=True)
+            )
+            for arrays in ((ends[0], wide, inner), (ends[1], start[:, None, : wide.shape[2]], start))
+        )
+        mask = torch.from_numpy(windows >= 0).to(device)
+        probabilities = partial(self._probabilities, len(selected))
+        selector = torch.from_numpy(selected).to(device, torch.float32)
+        with torch.no_grad():
+            final = probabilities(*[*reached, mask])
+            rise = float(((final - probabilities(*[*left, mask])) @ selector).sum())
+
+        explainer = IntegratedGradients(lambda *inputs: probabilities(*inputs) @ selector, multiply_by_inputs=False)
+        # A network with sharp borders needs more steps, which shows in scores that do not add up.
+        for steps in (n_steps, 4 * n_steps, 16 * n_steps):
+            gradients = explainer.attribute(
+                tuple(tensor.clone().requires_grad_() for tensor in reached),
+                left,
+                additional_forward_args=(mask,),
+                n_steps=steps,
+                internal_batch_size=max(len(mask), _BLOCK_VALUES // reached[0][0].numel()),
+            )
+            total = sum(float((g.detach() * (a - b)).sum()) for g, a, b in zip(gradients, reached, left, strict=True))
+            if abs(total - rise) <= _TOLERANCE * len(mask):
+                break
+
+        slopes, wide_slopes, inner_slopes = (g.detach().cpu().numpy().astype(np.float32) for g in gradients)
+        # The projection is linear, so the chain rule carries gradients from the factors to the genes exactly.
+        z -= origin
+        moved = (inner - start).T @ inner_slopes
+        if wide.size:
+            moved += np.tensordot(wide - start[:, None], wide_slopes, ([0, 1], [0, 1]))
+        scores = (patterns @ moved * weights).sum(axis=1)
+        if reads_genes:
+            scores += np.einsum("usg,usg->g", z, slopes)
+        else:
+            scores += (np.tensordot(z, slopes, ([0, 1], [0, 1])) * weights).sum(axis=1)
+        return Attribution(scores, np.array(rise), final.argmax(dim=1).cpu().numpy())
+
+    def _probabilities(self, n_nodes: int, x: Tensor, wide: Tensor, inner: Tensor, mask: Tensor) -> Tensor:
+        """Units by the nodes of a cut."""
+        tree, n_fitted = self.tree, self.tree.n_fitted
+        logits = self.network.module.encode(torch.cat([x, wide], dim=2), mask)[0]
+        masses = list(logits[:, self.outputs[tree.domains[:n_fitted]]].softmax(dim=1).T)
+        for node in range(n_fitted - 1, n_nodes - 1, -1):
+            masses[tree.parents[node]] = masses[tree.parents[node]] + masses.pop()
+        odds = torch.sigmoid(inner @ inner.new_tensor(tree.weights.T) + inner.new_tensor(tree.biases))
+        for node in range(n_fitted, n_nodes):
+            masses.append(masses[tree.parents[node]] * odds[:, node])
+            masses[tree.parents[node]] = masses[tree.parents[node]] - masses[node]
+        # The empty sum keeps `inner` in the graph above the fitted domains too.
+        return torch.stack(masses, dim=1) + odds[:, :0].sum()

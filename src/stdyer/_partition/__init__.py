@@ -4,7 +4,8 @@ from ._config import PaperConfig, PartitionConfig
 from ._consensus import Partition, cluster_factors
 from ._n_domains import choose_n_domains
 from ._papers import cluster_communities, cluster_embedding, principal_components
-from ._views import Views
+from ._scale import choose_width
+from ._views import Views, explained_variance
 
 __all__ = [
     "PaperConfig",
@@ -12,8 +13,10 @@ __all__ = [
     "PartitionConfig",
     "Views",
     "choose_n_domains",
+    "choose_width",
     "cluster_communities",
     "cluster_embedding",
     "cluster_factors",
+    "explained_variance",
     "principal_components",
 ]

@@ -25,8 +25,28 @@ class PartitionConfig(Config):
     small_share: float = 0.16
     distinct: float = 4.0
 
-    max_chosen: int = 30
+    # The wide views to try, as standard deviations in spacings of the units: from 100 units to 3,200.
+    widths: tuple[float, ...] = (2.8, 4.0, 5.6, 8.0, 11.0, 16.0)
+    wide_scales: tuple[float, ...] = (1, 0.8, 1.25)
+    max_window_share: float = 0.08
+    # Borders that are a tenth shorter are worth this many tenths of the explained variance.
+    border_price: float = 0.29
+    min_border: float = 0.01
+    wide_margin: float = 0.02
+    max_scale_domains: int = 12
+    wide_say: float = 0.5
+
+    # A rim's units have less than this share of their neighbours in it, and its sides lie this squared distance apart.
+    rim_thickness: float = 0.7
+    rim_contrast: float = 30.0
+    rim_residual: float = 0.3
+    rim_attempts: int = 3
+
+    max_refitted: int = 30
     min_domain_units: int = 15
+    # As shares of the largest gain: one that is still large, and one that is never worth a domain.
+    unspent: float = 0.15
+    least_gain: float = 0.12
     choice_units: int = 8000
     n_fine_clusters: int = 64
     # What a further domain must explain, as a share of one factor's variance.

@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 from itertools import product
+from typing import TypeAlias
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.special import softmax
 
-from stdyer._mixture import fit_mixture, kmeans, merge_clusters, one_hot, squared_distances
+from stdyer._mixture import fit_mixture, kmeans, merge_clusters, one_hot, squared_distances, tied_gaussians
 from stdyer._utils import Array, group_means, thread_map
 
+from ._rims import find_rims
 from ._views import Views
+
+# What a mixture is fitted to, its shrinkage, and whether it starts from merged clusters.
+Recipe: TypeAlias = tuple[Array, float, bool]
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,27 @@ class Partition:
 
 
 def cluster_factors(views: Views, n_domains: int, rng: np.random.Generator) -> Partition:
-    """The consensus over each scale, with few and with many factors."""
-    config, n_factors = views.config, views.own.shape[1]
-    widths = [min(max(2, round(share * n_factors)), n_factors) for share in config.factor_shares]
-    spaces = [views.shrink(view[:, :width]) for view in views.layered for width in widths]
-    partition = consensus(views, spaces, n_domains, rng)
+    """The consensus over each scale, with no domain spent on a rim, and with borders drawn at the finest scale."""
+    config, core = views.config, np.arange(len(views.own))
+    if n_domains == 1:
+        return Partition(*np.ones((2, len(core), 1), np.float32))
+    inner, partition = views, consensus(views, views.spaces(views.layered), n_domains, rng)
+    for _ in range(config.rim_attempts):
+        # Without the units of one rim, the mixtures may settle on the next. A few of them are enough to show that.
+        labels = partition.labels.argmax(axis=1)
+        on_rim = find_rims(inner, labels, n_domains)[labels]
+        if not on_rim.any() or (~on_rim).sum() < max(len(views.own) / 2, 3 * n_domains):
+            break
+        inner = views.select(core := core[~on_rim])
+        partition = consensus(inner, inner.spaces([inner.smooth])[-2:], n_domains, rng)
+    if len(core) < len(views.own):
+        partition = consensus(inner, inner.spaces(inner.layered[1:2]), n_domains, rng)
+        # The units of the rims go to the side that they themselves belong to.
+        sides = _memberships(views.fine[core], partition.labels, views.fine)
+        partition, fitted = Partition(sides, sides.copy()), partition
+        partition.labels[core], partition.votes[core] = fitted.labels, fitted.votes
+    if views.is_wide:
+        partition = _redraw_borders(views, partition)
     small = config.small_share * len(views.own) / n_domains
     _regrow_small_domains(views, partition, small)
     # Units of a tiny domain are drawn more often, or most batches would have none.
@@ -38,22 +60,24 @@ def cluster_factors(views: Views, n_domains: int, rng: np.random.Generator) -> P
     return Partition(partition.labels, partition.votes, repeats)
 
 
+def fit_candidate(views: Views, recipe: Recipe, n_domains: int, rng: np.random.Generator) -> Array:
+    """The labels of one mixture."""
+    points, shrinkage, merged = recipe
+    if merged:
+        first = merge_clusters(points, kmeans(points, min(3 * n_domains, len(points)), rng), n_domains)
+    else:
+        first = kmeans(points, n_domains, rng, n_steps=3)
+    labels = fit_mixture(points, first, n_domains, shrinkage=shrinkage, prior_power=views.prior_power).argmax(axis=1)
+    return labels if len(np.unique(labels)) == n_domains else first
+
+
 def consensus(views: Views, spaces: list[Array], n_domains: int, rng: np.random.Generator) -> Partition:
     """Fit mixtures to each of `spaces` in several ways, rank them on `views`, and let the best vote."""
     config = views.config
     recipes = list(product(spaces, config.shrinkages, (False, True)))
 
-    def candidate(job: tuple[tuple[Array, float, bool], np.random.Generator]) -> tuple[Array, tuple[float, ...]]:
-        (points, shrinkage, merged), seed = job
-        if merged:
-            first = merge_clusters(points, kmeans(points, min(3 * n_domains, len(points)), seed), n_domains)
-        else:
-            first = kmeans(points, n_domains, seed, n_steps=3)
-        labels = fit_mixture(points, first, n_domains, shrinkage=shrinkage, prior_power=views.prior_power).argmax(
-            axis=1
-        )
-        if len(np.unique(labels)) < n_domains:
-            labels = first
+    def candidate(job: tuple[Recipe, np.random.Generator]) -> tuple[Array, tuple[float, ...]]:
+        labels = fit_candidate(views, job[0], n_domains, job[1])
         return labels, views.merits(labels, n_domains)
 
     candidates, merits = zip(*thread_map(candidate, zip(recipes, rng.spawn(len(recipes)), strict=True)), strict=True)
@@ -65,6 +89,21 @@ def consensus(views: Views, spaces: list[Array], n_domains: int, rng: np.random.
     if len(np.unique(labels.argmax(axis=1))) < n_domains:  # The vote lost a domain, so the best mixture decides.
         labels = 0.45 * labels + 0.55 * one_hot(ranked[0], n_domains)
     return Partition(labels, _vote(ranked, labels))
+
+
+def _memberships(known: Array, labels: Array, points: Array, prior: Array | float = 0) -> Array:
+    """Those of `points` in the Gaussians that `labels` form among the `known`, with a log `prior`."""
+    weights, biases = tied_gaussians(known, labels, shrinkage=0.05).classifier()
+    return softmax(points @ weights.T + biases + prior, axis=1)
+
+
+def _redraw_borders(views: Views, partition: Partition) -> Partition:
+    """A wide view tells what the domains are, and a narrow one where they end."""
+    wide = views.shrink(views.smooth)
+    prior = views.config.wide_say * np.log(_memberships(wide, partition.labels, wide) + 1e-20)
+    labels = _memberships(views.narrow, partition.labels, views.narrow, prior)
+    lost = ~np.isin(partition.labels.argmax(axis=1), labels.argmax(axis=1))
+    return Partition(np.where(lost[:, None], partition.labels, labels), partition.votes)
 
 
 def _regrow_small_domains(views: Views, partition: Partition, small: float) -> None:

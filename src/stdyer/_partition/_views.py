@@ -1,15 +1,15 @@
 """The training units' factors, seen at several scales."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from stdyer._features import Features
-from stdyer._graph import Graph, nearest_among, order_along_layers, window_mean, with_self
+from stdyer._graph import Graph, WideMean, nearest_among, order_along_layers, positions_among, window_mean, with_self
 from stdyer._mixture import one_hot, tied_gaussians
-from stdyer._utils import Array, blocks, group_means
+from stdyer._utils import Array, blocks, cross_count, group_means
 
 from ._config import PartitionConfig
 
@@ -26,6 +26,10 @@ class Views:
         The factors' means over the nearest few units.
     smooth
         Their means over the neighbourhood.
+    beside
+        The same means at a near neighbour of each unit, which shows where the borders run.
+    narrow
+        The means over the neighbourhood, also where the other views are wide.
     layered
         Means over neighbourhoods of several sizes that follow the layers.
     links
@@ -38,9 +42,12 @@ class Views:
     own: Array
     fine: Array
     smooth: Array
+    beside: Array
+    narrow: Array
     layered: list[Array]
     links: Array
     prior_power: float
+    is_wide: bool = False
 
     @classmethod
     def of(
@@ -61,10 +68,37 @@ class Views:
             own=(factors[units] - centre) / features.projection.scale,
             fine=graph.mean(factors, units, n_nearest) - centre,
             smooth=smooth[units] - centre,
+            beside=smooth[_beside(graph, units)] - centre,
+            narrow=smooth[units] - centre,
             layered=[window_mean(factors, window) - centre for window in windows],
             links=nearest_among(coords[units], graph.layout.sections[units], config.n_links),
             prior_power=1 + config.prior_per_neighbor * min(graph.width, 18),
         )
+
+    def widened(self, graph: Graph, units: Array, means: list[WideMean]) -> "Views":
+        """With wide `means` in place of those over the neighbourhood. The first is the main one."""
+        layered = [wide.around(graph, units) for wide in means]
+        centre = layered[0].mean(axis=0)
+        layered, beside = [view - centre for view in layered], means[0].around(graph, _beside(graph, units)) - centre
+        return replace(self, smooth=layered[0], beside=beside, layered=layered, is_wide=True)
+
+    def select(self, rows: Array) -> "Views":
+        """The views of these ascending rows."""
+        arrays = {name: getattr(self, name)[rows] for name in ("own", "fine", "smooth", "beside", "narrow")}
+        links = positions_among(rows, len(self.own))[self.links[rows]]
+        return replace(self, **arrays, layered=[view[rows] for view in self.layered], links=links)
+
+    def spaces(self, views: list[Array]) -> list[Array]:
+        """Each of `views`, with few and with many factors."""
+        n_factors = self.own.shape[1]
+        widths = [min(max(2, round(share * n_factors)), n_factors) for share in self.config.factor_shares]
+        return [self.shrink(view[:, :width]) for view in views for width in widths]
+
+    def contacts(self, labels: Array, n_domains: int) -> Array:
+        """How often a unit of each domain has a neighbour in each, when both are labelled from their profiles."""
+        weights, biases = tied_gaussians(self.shrink(self.smooth), one_hot(labels, n_domains), 0.05).classifier()
+        here, there = ((self.shrink(view) @ weights.T + biases).argmax(axis=1) for view in (self.smooth, self.beside))
+        return cross_count(here, there, (n_domains, n_domains))
 
     def shrink(self, points: Array) -> Array:
         """Pull extreme profiles in, so that one very distinct region does not claim several domains."""
@@ -81,6 +115,11 @@ class Views:
         pieces = np.bincount(connected_components(alike, directed=False)[1]) / len(labels)
         simplicity = float(pieces @ np.log(pieces))
         return -np.linalg.slogdet(spread)[1], explained_variance(self.own, labels, n_domains), simplicity
+
+
+def _beside(graph: Graph, units: Array) -> Array:
+    neighbors = graph.neighbors[units, min(5, graph.width - 1)]
+    return np.where(neighbors < 0, units, neighbors)
 
 
 def explained_variance(points: Array, labels: Array, n_domains: int) -> float:

@@ -1,7 +1,7 @@
 """A result in the user's data: writing it without losing their work, and reading it after they have edited it."""
 
 from ._fields import check_target, clear_for, get_record, has_border_distance, is_markers, result_layout, write_result
-from ._names import Names, category_colors, is_current, stamp
+from ._names import Names, category_colors, is_current, likeliest, stamp, written_colors
 
 __all__ = [
     "Names",
@@ -12,7 +12,9 @@ __all__ = [
     "has_border_distance",
     "is_current",
     "is_markers",
+    "likeliest",
     "result_layout",
     "stamp",
     "write_result",
+    "written_colors",
 ]

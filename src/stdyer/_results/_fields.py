@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from anndata import AnnData
 
 from stdyer._input import Data, Layout, SpatialKey, get_column, get_labels, get_table, read_layout
@@ -14,7 +15,7 @@ from stdyer._keys import Keys
 from stdyer._log import warn
 from stdyer._utils import Array
 
-from ._names import Names, as_written, category_colors, written_colors
+from ._names import Names, as_written, category_colors, likeliest, written_colors
 
 # Entries of `uns` that other functions look for under just these names.
 _RESERVED = ("spatial", "spatialdata_attrs", "log1p")
@@ -48,17 +49,25 @@ def clear_for(adata: AnnData, key: str, fields: Callable[[str], list[tuple[str, 
 
 
 def write_result(
-    adata: AnnData, key: str, *, probabilities: Array, confidence: Array, embedding: Array, record: dict[str, Any]
+    adata: AnnData,
+    key: str,
+    *,
+    probabilities: Array,
+    confidence: Array,
+    embedding: Array,
+    splits: sp.csr_array,
+    record: dict[str, Any],
 ) -> None:
     """Replace the result under `key`. The `record` has the name and the colour of each column of `probabilities`."""
     keys = Keys(key)
-    codes = np.where(probabilities.max(axis=1) > 0, probabilities.argmax(axis=1), -1)
+    codes = likeliest(probabilities, -1)
     labels = pd.Categorical.from_codes(codes, record["domains"].tolist())
     clear_for(adata, key, lambda name: Keys(name).fields(), _is_untouched(adata, keys))
     adata.obs[key] = labels
     adata.obs[keys.confidence] = confidence
     adata.obsm[keys.embedding] = embedding
     adata.obsm[keys.probabilities] = probabilities
+    adata.obsm[keys.splits] = sp.csr_matrix(splits)
     adata.uns[key] = record
     adata.uns[keys.colors] = record["colors"].copy()
 
@@ -77,13 +86,13 @@ def _is_untouched(adata: AnnData, keys: Keys) -> bool:
     """Whether the fields hold a result as it was written, or some rows of one."""
     record = adata.uns.get(keys.labels, {})
     # Concatenating fitted sections drops `uns`, but keeps the other fields.
-    if not all(name in getattr(adata, part) for part, name in keys.fields() if part != "uns"):
+    if not all(name in getattr(adata, part) for part, name in keys.fields() if part != "uns" and name != keys.splits):
         return False
     if keys.labels in adata.uns and not _is_record(record):
         return False
     names = Names.of(adata, keys.labels)
     written = as_written(record, len(names.of_column))
-    labelled = np.asarray(adata.obsm[keys.probabilities]).any(axis=1)
+    labelled = names.unit_columns < len(names.of_column)
     if names.moved.any() or (labelled & (names.labels.codes < 0)).any() or len(written) != len(names.of_column):
         return False
     if ((names.as_text() != written) & (names.of_column >= 0)).any():

@@ -18,16 +18,24 @@ from stdyer._keys import Keys
 from stdyer._utils import Array, cross_count
 
 
+def likeliest(probabilities: Array, missing: int) -> Array:
+    """Each unit's column, or `missing` if it has no probabilities."""
+    columns = probabilities.argmax(axis=1)
+    return np.where(np.take_along_axis(probabilities, columns[:, None], axis=1)[:, 0] > 0, columns, missing)
+
+
 @dataclass(frozen=True)
 class Names:
     """The current `labels`, and the category that most units of each column of the probabilities now have.
 
     That is -1 for a column without units. `moved` counts, for each category, the units that came from elsewhere.
+    `unit_columns` has each unit's own column, or one past the last if it has none.
     """
 
     labels: pd.Categorical
     of_column: Array
     moved: Array
+    unit_columns: Array
 
     @classmethod
     def of(cls, adata: AnnData, key: str) -> "Names":
@@ -38,11 +46,11 @@ class Names:
         probabilities = np.asarray(adata.obsm[name])
         n_columns, n_categories = probabilities.shape[1], len(labels.categories)
         # The last row holds the units that the fit left unlabelled.
-        columns = np.where(probabilities.max(axis=1) > 0, probabilities.argmax(axis=1), n_columns)
+        columns = likeliest(probabilities, n_columns)
         counts = cross_count(columns, labels.codes, (n_columns + 1, n_categories))
         of_column = np.where(counts.any(axis=1), counts.argmax(axis=1) if n_categories else -1, -1)[:-1]
         stayed = (counts[:-1] * (of_column[:, None] == np.arange(n_categories))).sum(axis=0)
-        return cls(labels, of_column, counts.sum(axis=0) - stayed)
+        return cls(labels, of_column, counts.sum(axis=0) - stayed, columns)
 
     @property
     def categories(self) -> list[str]:

@@ -14,6 +14,7 @@ from stdyer import __version__
 from stdyer._networks import Network, network_type
 from stdyer._pipeline import Pipeline
 from stdyer._settings import Settings
+from stdyer._tree import Tree
 from stdyer._utils import Array
 from stdyer.module import DomainModule
 
@@ -62,9 +63,21 @@ def decode(
         stages = {f.name: _restore(f.type, arrays, f.name) for f in fields(Pipeline) if f.name not in others}
         pipeline = Pipeline(**stages | others)
         n_input = pipeline.features.projection.weights.shape[0 if network.settings.reads_genes else 1]
+        n_input *= 2 if pipeline.neighborhood.width else 1
         _load_weights(network, (n_input, int(arrays["n_outputs"]), pipeline.neighborhood.n_nearest), arrays)
     network.module.eval().to(device)
     return pipeline
+
+
+def decode_tree(stored: Mapping[str, Any]) -> Tree:
+    """Only the tree, which is quick."""
+    return _restore(Tree, current(stored), "tree")
+
+
+def decode_patterns(stored: Mapping[str, Any]) -> tuple[Array, Array]:
+    """Only the genes, and their z-scores that go with each factor."""
+    arrays = current(stored)
+    return arrays["features.genes.names"], arrays["features.projection.patterns"]
 
 
 def _restore(kind: Any, arrays: Mapping[str, Array], name: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.cluster.hierarchy import linkage
 
 from stdyer._utils import Array
 
@@ -46,6 +47,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
             "candidates_per_neighbor": 3,
         },
         "features.config": {
+            "min_counts": 0.0,
             "min_detections": 3,
             "max_z_score": 10.0,
             "max_components": 100,
@@ -91,7 +93,32 @@ def _from_1(old: Arrays) -> dict[str, Any]:
         "module_class": "StDyerModule" if is_stdyer else "SRDGNModule",
         "n_outputs": len(new["outputs"]),
         "features.batches.uncertainty": np.zeros(len(new["features.batches.means"])),
+        **_tree_above(new["confidence.means"], new["features.projection.agreement"] ** 0.75),
+        "neighborhood.width": 0.0,
+        "features.projection.chance": 0.0,
         "features.projection.scale": new["features.projection.agreement"] ** 0.75,
+    }
+
+
+def _tree_above(means: Array, scale: Array) -> dict[str, Array]:
+    """Format 1 has no tree, but its domains can be joined by their mean factors. Their sizes were not stored."""
+    n_domains = len(means)
+    tree = linkage(means / scale, "ward")
+    lowest, domains, parents = list(range(n_domains)), [], []
+    for pair in tree[:, :2].astype(int):
+        kept, joined = sorted(lowest[cluster] for cluster in pair)
+        lowest.append(kept)
+        parents.append(kept)
+        domains.append(joined)
+    order = np.array([0, *domains[::-1]])
+    return {
+        "tree.parents": np.argsort(order)[[0, *parents[::-1]]],
+        "tree.domains": order,
+        "tree.weights": np.zeros_like(means),
+        "tree.biases": np.zeros(n_domains, np.float32),
+        "tree.shares": np.full(n_domains, 1 / n_domains),
+        "tree.means": means[order],
+        "tree.gains": np.append(0, tree[::-1, 2] ** 2 / (2 * n_domains)),
     }
 
 

@@ -18,6 +18,7 @@ SCHEMA = {
     "source": "json",
     "neighborhood.config": "json",
     "neighborhood.size": "int",
+    "neighborhood.width": "float",
     "features.config": "json",
     "features.genes.names": "text genes",
     "features.genes.repeats": "int genes",
@@ -30,6 +31,7 @@ SCHEMA = {
     "features.projection.patterns": "float genes factors",
     "features.projection.agreement": "float factors",
     "features.projection.scale": "float factors",
+    "features.projection.chance": "float",
     "features.batches.config": "json",
     "features.batches.landmarks": "float landmarks factors_and_share",
     "features.batches.means": "float batches factors",
@@ -42,6 +44,13 @@ SCHEMA = {
     "confidence.means": "float domains factors",
     "confidence.whitening": "float factors factors",
     "confidence.usual_distance": "float domains",
+    "tree.parents": "int nodes",
+    "tree.domains": "int nodes",
+    "tree.weights": "float nodes factors",
+    "tree.biases": "float nodes",
+    "tree.shares": "float nodes",
+    "tree.means": "float nodes factors",
+    "tree.gains": "float nodes",
     "outputs": "int domains",
     "colors": "text domains",
 }
@@ -69,3 +78,11 @@ def check(arrays: Mapping[str, Any]) -> None:
         raise ValueError(f"its arrays have impossible lengths, {lengths}")
     if not ((arrays["outputs"] >= 0) & (arrays["outputs"] < arrays["n_outputs"])).all():
         raise ValueError("outputs names some that the network lacks")
+    parents, domains, n_domains = arrays["tree.parents"], arrays["tree.domains"], lengths["domains"]
+    in_order = ((parents >= 0) & (parents < np.arange(len(parents)).clip(1))).all() and len(parents) < 256
+    if (
+        not in_order
+        or sorted(domains[:n_domains]) != list(range(n_domains))
+        or not np.isin(domains, domains[:n_domains]).all()
+    ):
+        raise ValueError("tree.parents and tree.domains do not form a tree")

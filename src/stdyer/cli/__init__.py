@@ -34,7 +34,7 @@ def run(
     n_domains: Annotated[int | None, _option("The number of domains. By default it is chosen.")] = None,
     method: Annotated[str, typer.Option(help="stdyer or srdgn.")] = "stdyer",
     layer: Annotated[str | None, _option("Read this layer, and not X.")] = None,
-    use_rep: Annotated[str | None, _option("Read this entry of obsm, and not the expression.")] = None,
+    use_rep: Annotated[str | None, _option("Read this entry of obsm or column of obs, and not the expression.")] = None,
     spatial_key: Annotated[str, typer.Option(help="The entry of obsm with the coordinates.")] = "spatial",
     library_key: Annotated[str | None, _option("The column that names the sections, or False for one.")] = None,
     batch_key: Annotated[str | None, _option("The column of batches, or False. By default the sections.")] = None,

@@ -22,7 +22,9 @@ from stdyer import _state
 from stdyer._input import Source, SpatialKey, Tissue, read_tissue
 from stdyer._log import silenced
 from stdyer._networks import network_type
-from stdyer._pipeline import Pipeline, Prediction, check_task
+from stdyer._pipeline import Pipeline, check_task
+from stdyer._prediction import Prediction
+from stdyer._results import likeliest
 from stdyer._settings import Settings
 from stdyer._utils import Array, Seed, check_count
 from stdyer.module import DomainModule
@@ -86,7 +88,7 @@ class DomainModel(BaseModelClass):
         self.trainer: Trainer | None = None
         self._n_domains, self._rng = n_domains, rng
         self._pipeline: Pipeline | None = None
-        self._predicted: tuple[AnnDataManager, Prediction] | None = None
+        self._predicted: tuple[AnnDataManager, Tissue, Prediction] | None = None
         if adata is not None:
             check_task(self._tissue(None), n_domains, self.settings)
 
@@ -107,7 +109,7 @@ class DomainModel(BaseModelClass):
         """Check `adata`, and register where its inputs are. See :func:`stdyer.tl.spatial_domains` for the options."""
         arguments = cls._get_setup_method_args(**locals())
         source = read_tissue(adata, Source(**arguments["setup_args"])).source
-        manager = AnnDataManager(fields=fields_of(source), setup_method_args=arguments)
+        manager = AnnDataManager(fields=fields_of(source, adata), setup_method_args=arguments)
         with silenced("scvi"):
             manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
@@ -150,12 +152,13 @@ class DomainModel(BaseModelClass):
             settings = settings.with_epochs(max_epochs)
         runner = Runner(accelerator, devices, num_nodes, strategy, progress, dict(plan_kwargs or {}), trainer_kwargs)
         network = network_type(self.method)(settings, self._module_cls, self._training_plan_cls)
-        pipeline, prediction, units = Pipeline.fit(
+        pipeline, prepared, prediction = Pipeline.fit(
             self._tissue(None), self._n_domains, network, runner, np.random.default_rng(self._rng)
         )
         self._adopt(pipeline)
-        self.train_indices_ = prediction.features.tissue.rows[units]
-        self.trainer, self._predicted = runner.trainer, (self.adata_manager, prediction)
+        tissue = prepared.features.tissue
+        self.train_indices_ = np.flatnonzero(np.isin(tissue.units(np.arange(tissue.n_rows)), prepared.units))
+        self.trainer, self._predicted = runner.trainer, (self.adata_manager, tissue, prediction)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -187,16 +190,16 @@ class DomainModel(BaseModelClass):
 
     def predict(self, adata: AnnData | None = None, indices: Indices = None, *, soft: bool = False) -> Array:
         """The domain of each unit, numbered from the largest; or, if `soft`, units by domains of probabilities."""
-        probabilities = self._predict(adata).in_rows("probabilities")[self._rows(adata, indices)]
-        return probabilities if soft else np.where(probabilities.any(axis=1), probabilities.argmax(axis=1), -1)
+        probabilities = self._predict(adata, indices, "probabilities")
+        return probabilities if soft else likeliest(probabilities, -1)
 
     def get_confidence(self, adata: AnnData | None = None, indices: Indices = None) -> Array:
         """How far to trust each unit's label, from 0 to 1."""
-        return self._predict(adata).in_rows("confidence")[self._rows(adata, indices)]
+        return self._predict(adata, indices, "confidence")
 
     def get_latent_representation(self, adata: AnnData | None = None, indices: Indices = None) -> Array:
         """The embedding of each unit."""
-        return self._predict(adata).in_rows("embedding")[self._rows(adata, indices)]
+        return self._predict(adata, indices, "embedding")
 
     def get_elbo(
         self, adata: AnnData | None = None, indices: Indices = None, *, return_mean: bool = True
@@ -205,9 +208,9 @@ class DomainModel(BaseModelClass):
 
         SR-DGN has no prior, so its bound is the Gaussian log-likelihood of its reconstruction.
         """
-        tissue = self._tissue(adata)
-        units = tissue.units(self._rows(adata, indices))
-        bounds = np.where(units >= 0, self.pipeline.elbo(tissue, units.clip(0)), np.nan)
+        graph, features = self.pipeline.transform(self._tissue(adata))
+        units = features.tissue.units(self._rows(adata, indices))
+        bounds = np.where(units >= 0, self.pipeline.elbo(graph, features, units.clip(0)), np.nan)
         return float(np.nanmean(bounds)) if return_mean else bounds
 
     def get_normalized_expression(
@@ -222,9 +225,9 @@ class DomainModel(BaseModelClass):
 
         It is on the scale of `log1p` after normalising to the median count, or on that of the input if that was scaled.
         """
-        tissue, rows = self._tissue(adata), self._rows(adata, indices)
-        units = tissue.units(rows)
-        values = self.pipeline.denoise(tissue, units.clip(0), gene_list)
+        (graph, features), rows = self.pipeline.transform(self._tissue(adata)), self._rows(adata, indices)
+        units = features.tissue.units(rows)
+        values = self.pipeline.denoise(graph, features, units.clip(0), gene_list)
         values.iloc[units < 0] = np.nan
         values.index = (self.adata if adata is None else adata).obs_names[rows]
         return values.to_numpy() if return_numpy else values
@@ -275,7 +278,10 @@ class DomainModel(BaseModelClass):
 
         # The data need not be enough for a fit, so the number is set afterwards.
         model = kind(adata, n_domains=None, **json.loads(str(arrays.get("scvi.init", "{}"))))
-        model.settings, model._n_domains = pipeline.settings, len(pipeline.outputs)
+        model.settings, model._n_domains = (
+            pipeline.settings,
+            len(pipeline.outputs) if pipeline.evidence is None else None,
+        )
         if adata is None:
             model.registry_ = registry
             model.summary_stats = AnnDataManager._get_summary_stats_from_registry(registry)
@@ -333,12 +339,14 @@ class DomainModel(BaseModelClass):
         rows = np.arange((self._manager().adata if adata is None else adata).n_obs)
         return rows if indices is None else np.atleast_1d(rows[np.asarray(indices) if np.size(indices) else []])
 
-    def _predict(self, adata: AnnData | None) -> Prediction:
-        if adata is not None:
-            return self.pipeline.predict(self._tissue(adata))
-        if self._predicted is None or self._predicted[0] is not self.adata_manager:
-            self._predicted = self.adata_manager, self.pipeline.predict(self._tissue(None))
-        return self._predicted[1]
+    def _predict(self, adata: AnnData | None, indices: Indices, name: str) -> Array:
+        """One of the prediction's arrays, in the chosen rows."""
+        predicted = self._predicted
+        if adata is not None or predicted is None or predicted[0] is not self.adata_manager:
+            graph, features = self.pipeline.transform(self._tissue(adata))
+            predicted = self.adata_manager, features.tissue, self.pipeline.predict(graph, features)
+            self._predicted = predicted if adata is None else self._predicted
+        return predicted[1].spread(getattr(predicted[2], name), 0)[self._rows(adata, indices)]
 
 
 def _anndata_path(folder: Folder, prefix: str | None) -> Path:

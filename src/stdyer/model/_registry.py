@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 from scvi.data import AnnDataManager
-from scvi.data.fields import BaseAnnDataField, CategoricalObsField, LayerField, NumericalJointObsField, ObsmField
+from scvi.data.fields import (
+    BaseAnnDataField,
+    CategoricalObsField,
+    LayerField,
+    NumericalJointObsField,
+    NumericalObsField,
+    ObsmField,
+)
 
 from stdyer._input import Source, Tissue, on_tissue, read_groups, read_tissue, spread
 from stdyer._pipeline import Pipeline
@@ -34,6 +41,10 @@ class _GroupField(CategoricalObsField):
         return self.register_field(adata_target)
 
 
+class _ColumnField(NumericalObsField):
+    """A column of categories, which is read where it is, since it may have missing values."""
+
+
 class _ExpressionField(LayerField):
     """Genes are matched by name, so new data may have others."""
 
@@ -41,7 +52,7 @@ class _ExpressionField(LayerField):
         return self.register_field(adata_target)
 
 
-def fields_of(source: Source) -> list[BaseAnnDataField]:
+def fields_of(source: Source, adata: AnnData) -> list[BaseAnnDataField]:
     """The fields that register what `source` names. None of them changes the user's values."""
     if isinstance(source.spatial_key, str):
         fields = [ObsmField("spatial", source.spatial_key, correct_data_format=False)]
@@ -49,6 +60,8 @@ def fields_of(source: Source) -> list[BaseAnnDataField]:
         fields = [NumericalJointObsField("spatial", list(source.spatial_key))]
     if source.use_rep is None:
         fields.append(_ExpressionField("X", source.layer, is_count_data=False, correct_data_format=False))
+    elif source.use_rep not in adata.obsm:
+        fields.append(_ColumnField("representation", source.use_rep))
     else:
         fields.append(ObsmField("representation", source.use_rep, correct_data_format=False))
     return fields + [_GroupField(key, getattr(source, name)) for name, key in _GROUPS.items() if getattr(source, name)]

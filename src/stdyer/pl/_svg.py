@@ -64,6 +64,8 @@ def svg(
     names = [str(name) for name in labels.categories]
     shown = positions(groups, names, "groups")
     ranked_as = _ranked_as(table, ranking, names)
+    if groups is None and "restrict_to" in table.uns.get(domain_key, {}).get("params", {}):
+        shown = [code for code in shown if ranked_as[code] in (None, *ranking["names"].dtype.names)]
     if changed := [names[code] for code in shown if ranked_as[code] not in ranking["names"].dtype.names]:
         raise ValueError(f"The domains {changed} were changed after the genes were ranked. Run `svg_ig` again.")
     genes = np.array([ranking["names"][ranked_as[code]][:n_genes] for code in shown], dtype=str)

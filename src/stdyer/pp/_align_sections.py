@@ -76,7 +76,7 @@ def align_sections(
         )
     rng = np.random.default_rng(rng)
     prepared = prepare(tissue, StDyerSettings(), rng)
-    profiles = prepared.graph.smooth(prepared.features.factors)
+    profiles = prepared.features.tissue.of_rows(prepared.graph.smooth(prepared.features.factors))
 
     aligned = layout.coords.copy()
     fixed = Section(aligned[rows[0], :2], profiles[rows[0]])

@@ -16,6 +16,7 @@ from stdyer._utils import Seed
 from stdyer.train._runner import Runner
 
 from ._record import new_record, write_prediction
+from ._restriction import Rest, RestrictTo, read_restriction
 
 
 def spatial_domains(
@@ -30,6 +31,7 @@ def spatial_domains(
     batch_key: str | Literal[False] | None = None,
     connectivity_key: str | None = None,
     stack: bool = False,
+    restrict_to: RestrictTo | None = None,
     table_key: str | None = None,
     key_added: str = "domain",
     rng: Seed = 0,
@@ -48,13 +50,14 @@ def spatial_domains(
     data
         An AnnData or a SpatialData. Raw counts are best; normalised, logged and scaled values are recognised.
     n_domains
-        The number of domains, from 2 to 200. By default it is chosen from the data.
+        The number of domains, from 2 to 200. By default it is chosen from the data, and is 1 if there is no spatial
+        structure. :func:`cut_domains` gives other numbers afterwards.
     method
         "stdyer" (:class:`~stdyer.model.StDyer`) or "srdgn" (:class:`~stdyer.model.SRDGN`).
     layer
         Read the expression from this layer, and not from `X`.
     use_rep
-        Read this entry of `obsm`, and not the expression.
+        Read this entry of `obsm`, or this categorical column of `obs` such as cell types, and not the expression.
     spatial_key
         The entry of `obsm` with 2 or 3 coordinates, or a list of columns of `obs`. With the default, a SpatialData
         table takes the positions of the elements that it annotates, and other usual places are searched too.
@@ -68,6 +71,9 @@ def spatial_domains(
         Use this graph in `obsp`, such as squidpy's "spatial_connectivities", and build none.
     stack
         The sections are consecutive and aligned, in category order: link units across adjacent sections too.
+    restrict_to
+        A column of `obs` and some of its labels, such as `("domain", ["4"])`. Only those units are fitted, on their own
+        factors, and get labels such as "4,0". The others keep theirs.
     table_key
         The table of a SpatialData that has several.
     key_added
@@ -101,6 +107,8 @@ def spatial_domains(
         float32, the embedding.
     `obsm["domain_probabilities"]`
         float32, units by domains.
+    `obsm["domain_splits"]`
+        Sparse float32, each unit's way down the tree of domains.
     `uns["domain"]`, `uns["domain_colors"]`
         The parameters, the diagnostics, the training history and the fitted model; a colour for each domain.
 
@@ -120,14 +128,25 @@ def spatial_domains(
     source = Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, bool(stack))
     tissue = read_tissue(data, source, table_key)
     check_target(get_table(data, table_key), key_added, [tissue.source.spatial_key, tissue.source.library_key])
+    params: dict[str, Any] = {"rng": int(rng) if isinstance(rng, Integral) else None}
+    table, prefix, rest = get_table(data, table_key), "", None
+    if restrict_to is not None:
+        params["restrict_to"], inside = read_restriction(table, restrict_to)
+        tissue, rest, prefix = (
+            tissue.select(inside),
+            Rest.of(table, restrict_to[0], inside),
+            params["restrict_to"]["prefix"],
+        )
     logger.info(f"finding domains in {tissue.n_units} units of {len(tissue.layout.section_names)} section(s)")
-    pipeline, prediction, _ = Pipeline.fit(tissue, n_domains, network, runner, np.random.default_rng(rng))
-    names = [str(number) for number in range(len(pipeline.outputs))]
-    seed = int(rng) if isinstance(rng, Integral) else None
-    record = new_record(pipeline, prediction, names, pipeline.colors.tolist(), rng=seed)
+    pipeline, prepared, prediction = Pipeline.fit(tissue, n_domains, network, runner, np.random.default_rng(rng))
+    features = prepared.features
+    del prepared
+    names = [f"{prefix}{number}" for number in range(len(pipeline.outputs))]
+    record = new_record(pipeline, features, prediction, names, pipeline.colors.tolist(), **params)
 
     result = copy_data(data, table_key) if copy else data
-    write_prediction(get_table(result, table_key), key_added, prediction, record)
+    prediction = prediction.of_rows(features.tissue)
+    write_prediction(get_table(result, table_key), key_added, prediction, tissue.rows, record, rest)
     keys = Keys(key_added)
     logger.info(
         f"added {len(pipeline.outputs)} domains as obs[{keys.labels!r}], with obs[{keys.confidence!r}] "

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stdyer._features import Expression, holds_expression
+from stdyer._features import Expression, GeneSpace, holds_expression
 from stdyer._input import Data, Matrix, copy_data, get_table, read_matrix, read_raw
 from stdyer._log import logger
 from stdyer._results import check_target, clear_for, is_markers, stamp
@@ -88,24 +88,32 @@ def svg_ig(
     check_count("max_units", max_units, 1)
     table = get_table(data, table_key)
     check_target(table, key_added, [key])
-    fitted = Fitted.read(table, key, accelerator)
+    fitted = Fitted.read(table, key)
     if fitted.source.use_rep is not None:
         raise ValueError(
             f"The domains were fitted with `use_rep={fitted.source.use_rep!r}`, which has no link to the genes. Fit "
             "them on the expression, or use `scanpy.tl.rank_genes_groups`."
         )
     fitted.names.check_follow_model(key, _MAX_MOVED)
-    matrix, place = _find_expression(table, fitted, layer)
+    pipeline = fitted.pipeline(accelerator)
+    matrix, place = _find_expression(table, pipeline.features.genes, layer or fitted.source.layer, layer is None)
     tissue = fitted.tissue(data, table_key, matrix)
-    groups, codes = fitted.names.categories, fitted.names.labels.codes[tissue.rows].astype(np.int32)
+    graph, features = pipeline.transform(tissue)
+    # After `restrict_to`, the model knows only some of the categories.
+    explained = np.unique(fitted.codes[fitted.codes >= 0])
+    groups = [fitted.names.categories[code] for code in explained]
+    codes = pd.Index(explained).get_indexer(fitted.names.labels.codes[tissue.rows])
     rng = np.random.default_rng(rng)
-    members = [subsample(units, max_units, rng) for units in group_rows(codes + 1)[1:]]
-    found = fitted.pipeline.explain(tissue, members, fitted.codes == np.arange(len(groups))[:, None], _N_STEPS)
-    explained = np.concatenate(members)
-    fitted.check_one_fit(key, tissue.rows[explained], found.domains, tissue.batches[explained])
+    members = [subsample(own, max_units, rng) for own in group_rows(codes + 1)[1:]]
+    units = features.tissue.of_rows(np.arange(features.tissue.n_units))
+    found = pipeline.explain(
+        graph, features, [units[own] for own in members], fitted.codes == explained[:, None], _N_STEPS
+    )
+    sample = np.concatenate(members)
+    fitted.check_one_fit(key, tissue.rows[sample], found.nodes, tissue.batches[sample])
 
-    present = found.columns >= 0
-    columns, scores = found.columns[present], found.scores[:, present].astype(np.float32)
+    present = features.reader.columns >= 0
+    columns, scores = features.reader.columns[present], found.scores[:, present].astype(np.float32)
     contrasts = _contrasts(Expression.of(tissue.matrix, tissue.parts), columns, codes, len(groups))
     ranks = np.lexsort((-scores, ~((scores > 0) & (contrasts["directions"] > 0))))[:, :n_genes]
     genes = np.asarray(matrix.genes, dtype=object)[columns]
@@ -144,11 +152,12 @@ def svg_ig(
     return result if copy else None
 
 
-def _find_expression(table: AnnData, fitted: Fitted, layer: str | None) -> tuple[Matrix, dict[str, Any]]:
-    """The matrix that the model can read, and where it is in scanpy's words."""
-    genes, first = fitted.pipeline.features.genes, layer or fitted.source.layer
+def _find_expression(
+    table: AnnData, genes: GeneSpace, first: str | None, may_search: bool
+) -> tuple[Matrix, dict[str, Any]]:
+    """The matrix that the model can read, by preference the layer `first`, and its place in scanpy's words."""
     places: list[dict[str, Any]] = [{"layer": first, "use_raw": False}]
-    if layer is None and genes.kind != "scaled":
+    if may_search and genes.kind != "scaled":
         others = [name for name in [*table.layers, None] if name != first]
         places += [
             {"layer": name, "use_raw": False}

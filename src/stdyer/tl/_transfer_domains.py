@@ -1,7 +1,7 @@
 """Labelling new sections with a fitted model."""
 
 import os
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,12 +10,13 @@ from stdyer._colors import further_colors
 from stdyer._input import Data, Source, SpatialKey, copy_data, get_table, read_tissue
 from stdyer._log import logger
 from stdyer._pipeline import Pipeline
-from stdyer._results import category_colors, check_target
+from stdyer._results import category_colors, check_target, written_colors
 from stdyer._utils import Array
 from stdyer.model import DomainModel
 from stdyer.train._runner import Runner
 
 from ._record import Fitted, new_record, write_prediction
+from ._restriction import Rest, read_restriction
 
 
 def transfer_domains(
@@ -83,10 +84,14 @@ def transfer_domains(
             pipeline = reference.pipeline
         else:
             pipeline = _state.decode(_state.read_arrays(reference), Runner(accelerator, 1).device)
-        columns = np.arange(len(pipeline.outputs))
-        names, colors = [str(column) for column in columns], pipeline.colors.tolist()
+        columns, restriction = pipeline.tree.domains[: len(pipeline.outputs)], None
+        names, colors = [str(column) for column in range(len(columns))], pipeline.colors.tolist()
     else:
-        pipeline, columns, names, colors = _read_reference(reference, key, reference_table_key, accelerator)
+        labelled = get_table(reference, reference_table_key)
+        fitted = Fitted.read(labelled, key)
+        pipeline, restriction = fitted.pipeline(accelerator), fitted.restriction
+        _check_reference(fitted, pipeline, reference, key, reference_table_key)
+        columns, names, colors = _name_nodes(fitted, category_colors(labelled, key))
 
     source = Source(
         layer=layer,
@@ -98,31 +103,57 @@ def transfer_domains(
         stack=bool(stack),
     )
     check_target(get_table(query, table_key), key_added, [source.use_rep, spatial_key, library_key, batch_key])
-    prediction = pipeline.predict(read_tissue(query, source, table_key)).merged(columns)
-    record = new_record(pipeline, prediction, names, colors, transferred=True)
+    table, tissue = get_table(query, table_key), read_tissue(query, source, table_key)
+    params: dict[str, Any] = {"transferred": True}
+    rest = None
+    if restriction is not None:
+        if restriction["key"] not in table.obs.columns:
+            raise KeyError(
+                f"The reference was fitted inside some domains of `obs[{restriction['key']!r}]`. Transfer those first."
+            )
+        params["restrict_to"], inside = read_restriction(table, (restriction["key"], list(restriction["labels"])))
+        tissue, rest = tissue.select(inside), Rest.of(table, restriction["key"], inside)
+    graph, features = pipeline.transform(tissue)
+    prediction = pipeline.predict(graph, features)
+    if len(columns) == len(pipeline.outputs):
+        prediction = prediction.merged(columns[np.argsort(prediction.columns)])
+    else:
+        prediction = prediction.cut(pipeline.tree, len(columns), columns)
+    record = new_record(pipeline, features, prediction, names, colors, **params)
     result = copy_data(query, table_key) if copy else query
-    write_prediction(get_table(result, table_key), key_added, prediction, record)
+    prediction = prediction.of_rows(features.tissue)
+    write_prediction(get_table(result, table_key), key_added, prediction, tissue.rows, record, rest)
     logger.info(f"added obs[{key_added!r}]; the median confidence is {np.median(prediction.confidence):.2f}")
     return result if copy else None
 
 
-def _read_reference(
-    reference: Data, key: str, table_key: str | None, accelerator: str
-) -> tuple[Pipeline, Array, list[str], list[str]]:
-    """The model, the category of each of its domains, and the categories' names and colours."""
-    table = get_table(reference, table_key)
-    fitted = Fitted.read(table, key, accelerator)
+def _check_reference(fitted: Fitted, pipeline: Pipeline, reference: Data, key: str, table_key: str | None) -> None:
+    """Refuse labels that the model would not give."""
     fitted.names.check_follow_model(key)
-    if table.n_obs > fitted.record["params"].get("n_obs", table.n_obs):
+    if len(fitted.inside) > fitted.record["params"].get("n_obs", np.inf):
         # Units were joined to the fitted ones, and may have brought labels of their own.
-        tissue = fitted.tissue(reference, table_key)
-        fitted.check_one_fit(key, tissue.rows, fitted.pipeline.predict(tissue).labels, tissue.batches)
+        graph, features = pipeline.transform(fitted.tissue(reference, table_key))
+        prediction, tissue = pipeline.predict(graph, features), features.tissue
+        nodes = np.argsort(prediction.columns)[prediction.labels]
+        fitted.check_one_fit(key, tissue.rows, tissue.of_rows(nodes), tissue.of_rows(tissue.batches))
 
-    columns, names, colors = fitted.codes, fitted.names.categories, category_colors(table, key)
+
+def _name_nodes(fitted: Fitted, colors: list[str]) -> tuple[Array, list[str], list[str]]:
+    """The column of each node of the reference's cut, and the columns' names and colours."""
+    codes = fitted.codes
+    used = np.unique(codes[codes >= 0])
+    columns, names, colors = (
+        np.searchsorted(used, codes),
+        [fitted.names.categories[c] for c in used],
+        [colors[c] for c in used],
+    )
     # Domains whose units were dropped from the reference can still turn up in a query.
-    for number in np.flatnonzero(columns < 0):
-        columns[number] = len(names)
-        names.append(f"{number} (dropped)" if str(number) in names else str(number))
-        color = str(fitted.pipeline.colors[number])
+    for node in np.flatnonzero(codes < 0)[np.argsort(fitted.columns[codes < 0])]:
+        name = f"{fitted.prefix}{fitted.columns[node]}"
+        columns[node] = len(names)
+        while name in names:
+            name += " (dropped)"
+        names.append(name)
+        color = written_colors(fitted.record)[fitted.columns[node]]
         colors.append(next(further_colors(colors)) if color in colors else color)
-    return fitted.pipeline, columns, names, colors
+    return columns, names, colors
