@@ -5,12 +5,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
-from helpers import QUICK, ari, best_f1, domains, others_may_warn
+from helpers import QUICK, ari, domains, others_may_warn
 from hypothesis import given
 from hypothesis import strategies as strategy
 from matplotlib.colors import rgb_to_hsv, to_rgb
 from scipy.ndimage import gaussian_filter
 from scipy.spatial import KDTree
+from sklearn.metrics import f1_score
 from test_storage import golden
 
 import stdyer as st
@@ -225,13 +226,13 @@ def test_forty_domains_are_counted():
     assert len(set(domains(adata, None))) == pytest.approx(40, abs=4)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_spare_domains_do_not_become_rings(seed):
-    adata = st.datasets.simulate(
-        8000, 2, pattern="blobs", rare_share=0.025, rare_pieces=4, fold_change=30, n_markers=15, rng=seed
-    )
-    labels, inside = domains(adata, 4), (adata.obs["truth"] == "D1").to_numpy()
-    points = adata.obsm["spatial"]
-    near = inside[KDTree(points).query(points, 12)[1]].any(axis=1)
-    assert (pd.Series(near).groupby(labels).mean() > 0.5).sum() == 1
-    assert best_f1(inside, labels) > 0.8
+def test_islets_have_no_rings_that_carry_their_markers(real):
+    with others_may_warn():
+        adata = ad.read_h5ad(real / "xenium_pancreas.h5ad")
+    hormones, totals = ["INS", "GCG", "SST", "CHGA", "SCGN", "PCSK2", "PPY"], np.ravel(adata.X.sum(axis=1))
+    endocrine = (np.ravel(adata[:, hormones].X.sum(axis=1)) > 0.3 * totals) & (totals >= 10)
+    st.tl.spatial_domains(adata, 15)
+    st.tl.svg_ig(adata, max_units=30)
+    top = adata.uns["svg_ig"]["names"]
+    islets = [name for name in adata.obs["domain"].cat.categories if set(top[name][:3]) & set(hormones)]
+    assert f1_score(endocrine, adata.obs["domain"].isin(islets)) > 0.75
