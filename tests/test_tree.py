@@ -226,6 +226,12 @@ def test_forty_domains_are_counted():
     assert len(set(domains(adata, None))) == pytest.approx(40, abs=4)
 
 
+def test_smooth_tissue_is_not_taken_for_very_many_domains(real):
+    with others_may_warn():
+        adata = ad.read_h5ad(real / "brca_visium_pcs.h5ad")
+    assert len(set(domains(adata, None, use_rep="X_pca"))) <= 30
+
+
 def test_islets_have_no_rings_that_carry_their_markers(real):
     with others_may_warn():
         adata = ad.read_h5ad(real / "xenium_pancreas.h5ad")

@@ -36,8 +36,8 @@ def choose_n_domains(views: Views, rng: np.random.Generator) -> tuple[int, pd.Da
     explained = np.array([0, *thread_map(explained_by, range(len(numbers)))[::-1]])
     gains = np.diff(explained)
     floor = config.least_gain * gains.max()
-    if most > numbers[0] and gains[-_TAIL:].mean() > config.unspent * gains.max():
-        # The gains have not begun to fall, so there are many domains of a kind. Joining fine clusters finds them.
+    if most > numbers[0] and gains.max() < min(2 * config.price, gains[-_TAIL:].mean() / config.unspent):
+        # No split stands out and the gains have hardly fallen, so there are many domains of a kind.
         fine = kmeans(views.shrink(views.smooth), min(2 * most, len(views.own) // 10), rng)
         further = range(most, 0, -1)
         joined = zip(merged_clusters(views.own, fine, further), further, strict=True)
