@@ -26,6 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "soft_graph": {"dynamic_graph": "soft"},
     "rewired_encoder": {"rewire_encoder": True},
     "no_neighbor_loss": {"neighbor_weight": 0},
+    "no_sharpening": {"sharpen_borders": False},
     "no_anchor": {"anchor_weight": 0},
     "no_refinement": {"refinement": "none"},
     "paper": {"preset": "paper"},

@@ -86,7 +86,8 @@ def in_workers(function: Callable[[Any], Any], jobs: Iterable[Any]) -> list[Any]
 
 def by_group(runs: pd.DataFrame, column: str, groups: pd.Series, over_seeds: str = "mean") -> pd.DataFrame:
     """Variants by groups: over seeds, then within each group, and in a last column over the groups."""
-    files = runs.groupby(["variant", "file"], sort=False)[column].agg(over_seeds).unstack(sort=False)
+    files = runs.groupby(["variant", "file"], sort=False)[column].agg(over_seeds).unstack()
+    files = files.loc[runs["variant"].unique(), runs["file"].unique()]
     table = files.T.groupby(groups, sort=False).mean().T
     return table.assign(mean=table.mean(axis=1, skipna=False))
 

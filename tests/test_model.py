@@ -71,8 +71,8 @@ from stdyer.train import StDyerPlan
 folder, strategy, start = sys.argv[1:]
 follow = StDyerPlan._follow_labels
 
-def record(plan):
-    follow(plan)
+def record(plan, **options):
+    follow(plan, **options)
     np.save(f"{folder}/graph{plan.global_rank}.npy", plan.incoming.toarray())
 
 StDyerPlan._follow_labels = record

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
-from helpers import QUICK, ari, domains, others_may_warn
+from helpers import QUICK, ari, best_f1, domains, others_may_warn
 from hypothesis import given
 from hypothesis import strategies as strategy
 from matplotlib.colors import rgb_to_hsv, to_rgb
@@ -17,6 +17,7 @@ from test_storage import golden
 import stdyer as st
 from stdyer._graph import unit_spacing, wide_mean
 from stdyer._input import Layout
+from stdyer._partition._levels import _agreement_after_joining
 
 
 def nests(fine, coarse):
@@ -162,6 +163,62 @@ def test_faint_large_domains_get_a_wide_view(seed):
     assert ari(labels, adata.obs["again"]) > 0.99
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_islands_of_eight_cells_are_found(seed):
+    adata = st.datasets.simulate(4000, 5, rare_share=0.05, rare_pieces=25, rng=seed)
+    assert best_f1(adata.obs["truth"] == "D4", domains(adata, 5, rng=seed)) > 0.8
+
+
+def test_spare_domains_are_not_spent_on_rings():
+    options = {"rare_share": 0.025, "rare_pieces": 4, "fold_change": 30, "n_markers": 15}
+    adata = st.datasets.simulate(8000, 2, pattern="blobs", **options)
+    labels, islet = domains(adata, 4), np.asarray(adata.obs["truth"] == "D1")
+    assert best_f1(islet, labels) > 0.95
+    distance = KDTree(adata.obsm["spatial"][islet]).query(adata.obsm["spatial"])[0]
+    assert pd.Series(distance[~islet] < 40).groupby(labels[~islet]).mean().nsmallest(3).max() < 0.3
+
+
+def test_faint_regions_and_small_islets_each_get_their_scale(tmp_path):
+    adata = st.datasets.simulate(20_000, 5, pattern="blobs", fold_change=1.4, rare_share=0.03, rare_pieces=20)
+    islet, counts = np.asarray(adata.obs["truth"] == "D4"), adata.X.toarray()
+    counts[np.ix_(islet, adata.var["marker_of"] == "D4")] += np.random.default_rng(0).poisson(5, (islet.sum(), 5))
+    adata.X = counts
+    labels = domains(adata, 5)
+    assert adata.uns["domain"]["params"]["width"] > 0
+    assert ari(adata.obs["truth"], labels) > 0.85
+    assert best_f1(islet, labels) > 0.93
+    with others_may_warn():
+        adata.write_h5ad(tmp_path / "a.h5ad")
+    st.tl.transfer_domains(adata, ad.read_h5ad(tmp_path / "a.h5ad"), key_added="again")
+    assert ari(labels, adata.obs["again"]) > 0.999
+
+
+def test_a_cell_type_that_only_clumps_is_no_island():
+    adata = typed_cells(6000, 0, mixing=0)
+    patches = st.datasets.simulate(6000, 2, n_genes=20, depth=1, rare_share=0.04, rare_pieces=10)
+    adata.obsm["spatial"], inside = patches.obsm["spatial"], np.asarray(patches.obs["truth"] == "D1")
+    for chances, expected in (((0.01, 0.5), 0), ((0, 1), 1)):
+        rare = np.random.default_rng(0).random(6000) < np.take(chances, inside)
+        adata.obs["types"] = np.where(rare, "beta", adata.obs["cell_type"])
+        domains(adata, 2, use_rep="types")
+        assert len(adata.uns["domain"]["model"]["islands.biases"]) == expected
+
+
+def test_the_network_draws_sharper_borders_than_the_mixtures():
+    adata = st.datasets.simulate(2500, 16)
+    plain, sharp = (
+        ari(adata.obs["truth"], domains(adata, 16, steps_per_round=50, sharpen_borders=on)) for on in (False, True)
+    )
+    assert sharp > plain + 0.025
+
+
+@given(table=strategy.lists(strategy.lists(strategy.integers(1, 9), min_size=3, max_size=3), min_size=3, max_size=5))
+def test_the_agreement_after_a_join_is_the_adjusted_rand_index(table):
+    ours, theirs = (np.repeat(codes.ravel(), np.ravel(table)) for codes in np.indices(np.shape(table)))
+    expected = ari(np.where(ours == 2, 0, ours), theirs)
+    assert _agreement_after_joining(np.array(table, float))[0, 2] == pytest.approx(expected, abs=1e-9)
+
+
 def test_a_radius_may_hold_any_number_of_units():
     adata = st.datasets.simulate(6000, 3, pattern="blobs", n_genes=60, depth=30, fold_change=2)
     assert ari(adata.obs["truth"], domains(adata, 3, radius=100)) > 0.8
@@ -241,4 +298,4 @@ def test_islets_have_no_rings_that_carry_their_markers(real):
     st.tl.svg_ig(adata, max_units=30)
     top = adata.uns["svg_ig"]["names"]
     islets = [name for name in adata.obs["domain"].cat.categories if set(top[name][:3]) & set(hormones)]
-    assert f1_score(endocrine, adata.obs["domain"].isin(islets)) > 0.75
+    assert f1_score(endocrine, adata.obs["domain"].isin(islets)) > 0.85

@@ -6,11 +6,15 @@ Its k-means and distances check their input and start threads on each call, whic
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
-import scipy.sparse as sp
 
-from stdyer._utils import Array, group_means
+from stdyer._utils import Array, group_matrix, group_means
+
+# Pairs of clusters, in the order in which they are joined. The lower number stands for both from then on.
+Joins: TypeAlias = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -101,36 +105,30 @@ def kmeans(points: Array, n_clusters: int, rng: np.random.Generator, n_steps: in
     centres = points[seeds]
     for _ in range(n_steps):
         labels = (columns[:-1].T @ np.vstack([-2 * centres.T, (centres**2).sum(axis=1)])).argmin(axis=1)
-        members = sp.csc_array(
-            (np.ones(n_points, points.dtype), labels, np.arange(n_points + 1)), (n_clusters, n_points)
-        )
-        sizes = np.bincount(labels, minlength=n_clusters)[:, None]
-        centres = np.where(sizes > 0, members @ points / sizes.clip(1), centres).astype(points.dtype)
+        sizes, sums = np.bincount(labels, minlength=n_clusters)[:, None], group_matrix(labels, n_clusters) @ points
+        centres = np.where(sizes > 0, sums / sizes.clip(1), centres).astype(points.dtype)
     return labels
 
 
-def _ward_costs(means: Array, sizes: Array) -> Array:
-    """The sum of squares that is lost by joining each pair of clusters."""
-    costs = squared_distances(means, means) * sizes * sizes[:, None] / (sizes + sizes[:, None])
-    np.fill_diagonal(costs, np.inf)
-    return costs
-
-
-def ward_joins(means: Array, sizes: Array) -> list[tuple[int, int]]:
-    """The pairs of clusters that Ward's rule joins, in order. The lower number stands for both from then on.
-
-    scipy's linkage cannot weigh clusters by size.
-    """
+def ward_joins(means: Array, sizes: Array) -> Joins:
+    """Join clusters by Ward's rule. scipy's linkage cannot weigh them by size."""
     means, sizes = means.astype(np.float64), sizes.astype(np.float64)
-    costs, left, joins = _ward_costs(means, sizes), np.ones(len(sizes), bool), []
+    left, joins = np.ones(len(sizes), bool), []
+
+    def costs_of(rows: slice) -> Array:
+        """The sum of squares that is lost by joining these clusters with each other one."""
+        costs = squared_distances(means[rows], means) * sizes * sizes[rows, None] / (sizes + sizes[rows, None])
+        return np.where(left, costs, np.inf)
+
+    costs = costs_of(slice(None))
+    np.fill_diagonal(costs, np.inf)
     for _ in range(len(sizes) - 1):
         kept, joined = sorted(divmod(int(costs.argmin()), len(sizes)))
         joins.append((kept, joined))
         means[kept] += (means[joined] - means[kept]) * sizes[joined] / (sizes[kept] + sizes[joined])
         sizes[kept] += sizes[joined]
         left[joined] = False
-        fresh = ((means - means[kept]) ** 2).sum(axis=1) * sizes * sizes[kept] / (sizes + sizes[kept])
-        costs[kept] = costs[:, kept] = np.where(left, fresh, np.inf)
+        costs[kept] = costs[:, kept] = costs_of(slice(kept, kept + 1))[0]
         costs[joined] = costs[:, joined] = costs[kept, kept] = np.inf
     return joins
 
@@ -139,12 +137,10 @@ def merged_clusters(points: Array, labels: Array, numbers: Iterable[int]) -> Ite
     """The labels after joining clusters by Ward's rule, down to each of the descending `numbers`."""
     labels = np.unique(labels, return_inverse=True)[1]
     sizes = np.bincount(labels)
-    joins, owner = ward_joins(group_means(points, labels, len(sizes)), sizes), np.arange(len(sizes))
-    done = 0
+    joins, owner = iter(ward_joins(group_means(points, labels, len(sizes)), sizes)), np.arange(len(sizes))
     for number in numbers:
-        for kept, joined in joins[done : max(0, len(sizes) - number)]:
+        for kept, joined in islice(joins, max(0, len(np.unique(owner)) - number)):
             owner[owner == joined] = kept
-            done += 1
         yield np.unique(owner, return_inverse=True)[1][labels]
 
 

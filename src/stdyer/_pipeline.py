@@ -9,7 +9,17 @@ import pandas as pd
 from stdyer._colors import domain_colors
 from stdyer._confidence import ConfidenceConfig, ConfidenceModel
 from stdyer._features import BatchConfig, FeatureConfig, FeatureModel, Features
-from stdyer._graph import Graph, GraphConfig, Neighborhood, WideMean, build_graph, unit_spacing, wide_mean
+from stdyer._graph import (
+    Graph,
+    GraphConfig,
+    IslandConfig,
+    Islands,
+    Neighborhood,
+    WideMean,
+    build_graph,
+    unit_spacing,
+    wide_mean,
+)
 from stdyer._input import Source, Tissue, pool_bins
 from stdyer._log import logger, warn
 from stdyer._networks import Attribution, Explainer, Network
@@ -39,6 +49,7 @@ class Constants:
     """The config of each stage. A fitted pipeline keeps those that it predicts with."""
 
     graph: GraphConfig = GraphConfig()
+    islands: IslandConfig = IslandConfig()
     features: FeatureConfig = FeatureConfig()
     batches: BatchConfig = BatchConfig()
     partition: PartitionConfig = PartitionConfig()
@@ -53,6 +64,7 @@ class Prepared:
     """A tissue after the first two stages, and the views of its training `units` from which the third starts."""
 
     neighborhood: Neighborhood
+    islands: Islands
     feature_model: FeatureModel
     graph: Graph
     features: Features
@@ -64,18 +76,22 @@ class Prepared:
 def prepare(
     tissue: Tissue, settings: Settings, rng: np.random.Generator, constants: Constants = Constants()
 ) -> Prepared:
-    """Link the units, fit their features, and choose the size of a neighbourhood."""
+    """Link the units, fit their features, set islands apart, and choose the size of a neighbourhood."""
     tissue = pool_bins(tissue, constants.features.min_counts)
     graph = build_graph(tissue, settings, constants.graph)
     feature_model, features = FeatureModel.fit(tissue, graph, settings, rng, constants.features, constants.batches)
     units = subsample(np.flatnonzero(~features.empty), settings.max_training_units, rng)
+    islands = Islands.none(features.factors.shape[1], constants.islands)
+    if graph.space is not None and settings.start == "consensus":
+        islands = Islands.fit(features.factors, graph.neighbors, units, rng.spawn(1)[0], constants.islands)
+    graph = graph.around(islands, features.factors)
     weighted = features.factors * feature_model.projection.agreement**0.25
     neighborhood = Neighborhood.fit(graph, weighted, units, settings, constants.graph)
     del weighted
     graph = neighborhood.narrow(graph)
     candidates = neighborhood.candidates(graph, units, features.empty)
     views = Views.of(features, graph, units, candidates, neighborhood.n_nearest, constants.partition)
-    return Prepared(neighborhood, feature_model, graph, features, units, candidates, views)
+    return Prepared(neighborhood, islands, feature_model, graph, features, units, candidates, views)
 
 
 def choose_number(prepared: Prepared, rng: np.random.Generator) -> tuple[int, pd.DataFrame]:
@@ -96,7 +112,7 @@ def choose_scale(prepared: Prepared, n_domains: int, settings: Settings, rng: np
     spacing = unit_spacing(graph.layout)
 
     def means(width: float) -> WideMean:
-        return wide_mean(features.factors, graph.layout, width * spacing, ~features.empty)
+        return wide_mean(features.factors, graph.parts, width * spacing, ~features.empty)
 
     if graph.radius is None:
         size = np.median(np.bincount(graph.layout.sections)[graph.layout.sections[units]])
@@ -124,6 +140,7 @@ class Pipeline:
 
     source: Source
     neighborhood: Neighborhood
+    islands: Islands
     features: FeatureModel
     network: Network
     refinement: RefineConfig
@@ -192,8 +209,8 @@ class Pipeline:
         tree = Tree.fit(views, inner[units], labels[units], len(outputs), tree_rng, constants.tree)
 
         colors = np.array(domain_colors(graph.layout, labels, len(outputs)))
-        stages = prepared.neighborhood, prepared.feature_model, network, constants.refinement, confidence, tree
-        pipeline = cls(tissue.source, *stages, outputs, colors, evidence)
+        stages = prepared.neighborhood, prepared.islands, prepared.feature_model, network, constants.refinement
+        pipeline = cls(tissue.source, *stages, confidence, tree, outputs, colors, evidence)
         return pipeline, prepared, pipeline._prediction(graph, features, probabilities, embedding, inner)
 
     @property
@@ -206,20 +223,24 @@ class Pipeline:
         tissue = pool_bins(tissue, self.features.config.min_counts)
         graph = build_graph(tissue, self.settings, self.neighborhood.config)
         features = self.features.transform(tissue, graph)
+        graph = graph.around(self.islands, features.factors)
         if self.neighborhood.width:
             radius = self.settings.radius
             width = radius / 2 if radius else self.neighborhood.width * unit_spacing(graph.layout)
-            features = replace(features, wide=wide_mean(features.factors, graph.layout, width, ~features.empty))
+            features = replace(features, wide=wide_mean(features.factors, graph.parts, width, ~features.empty))
         return self.neighborhood.narrow(graph), features
 
     def predict(self, graph: Graph, features: Features) -> Prediction:
         """Label the units of a transformed tissue."""
+        probabilities, embedding = self._classify(graph, features)
+        inner = features.within(graph, probabilities.argmax(axis=1))
+        return self._prediction(graph, features, probabilities, embedding, inner)
+
+    def _classify(self, graph: Graph, features: Features) -> tuple[Array, Array]:
         probabilities, embedding = self.network.predict(features.inputs(self.settings), graph, np.sort(self.outputs))
         # The paper's refinement depends on the order of the columns, so it sees the one that it saw in the fit.
         probabilities = refine(self.settings.refinement, probabilities, graph, self.refinement)
-        probabilities = probabilities.take(np.argsort(np.argsort(self.outputs)), axis=1)
-        inner = features.within(graph, probabilities.argmax(axis=1))
-        return self._prediction(graph, features, probabilities, embedding, inner)
+        return probabilities.take(np.argsort(np.argsort(self.outputs)), axis=1), embedding
 
     def _prediction(
         self, graph: Graph, features: Features, probabilities: Array, embedding: Array, inner: Array
@@ -236,7 +257,7 @@ class Pipeline:
         """The genes behind each group of units in `members`. `nodes[g]` marks the nodes of a cut that make it up."""
         inner = None
         if nodes.shape[1] > len(self.outputs):
-            inner = features.within(graph, self.predict(graph, features).labels)
+            inner = features.within(graph, self._classify(graph, features)[0].argmax(axis=1))
         return Explainer(self.network, self.outputs, self.tree, graph, features, inner).attribute(
             members, nodes, n_steps
         )

@@ -139,6 +139,8 @@ class StDyerSettings(Settings):
         Whether the attention reads the dynamic graph in training, as the neighbour loss does.
     anchor_weight
         How strongly the last stage holds q(y) to the starting labels.
+    sharpen_borders
+        Whether, in the last stage, a unit on a border is taught the side that it resembles itself.
     kl_weight
         The weight of the Gaussian KL terms in the last stage. Near 1, each domain shrinks to a point in the embedding.
     prior_rate
@@ -157,6 +159,7 @@ class StDyerSettings(Settings):
         "rewire_encoder": True,
         "start": "community",
         "anchor_weight": 100.0,
+        "sharpen_borders": False,
         "prior_rate": 0.2,
         "weight_decay": 0.005,
         "kl_weight": 1.0,
@@ -180,6 +183,7 @@ class StDyerSettings(Settings):
     core_first: bool = False
     rewire_encoder: bool = False
     anchor_weight: float = 3.0
+    sharpen_borders: bool = True
     kl_weight: float = 0.1
     prior_rate: float = 0.1
 

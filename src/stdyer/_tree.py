@@ -10,8 +10,8 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import expit
 
-from stdyer._mixture import fit_mixture, kmeans, merge_clusters, tied_gaussians, ward_joins
-from stdyer._partition import Views, explained_variance
+from stdyer._mixture import fit_mixture, kmeans, merge_clusters, tied_gaussians
+from stdyer._partition import Views, explained_variance, join_domains
 from stdyer._settings import MAX_DOMAINS
 from stdyer._utils import Array, Config, group_means, subsample, thread_map
 
@@ -66,8 +66,7 @@ class Tree:
         cls, views: Views, profiles: Array, labels: Array, n_domains: int, rng: np.random.Generator, config: TreeConfig
     ) -> "Tree":
         """From the training units' fitted `labels`, and their `profiles` within their domains."""
-        sizes = np.bincount(labels, minlength=n_domains) + 1e-3
-        joins = ward_joins(group_means(views.own, labels, n_domains), sizes)[::-1]
+        joins = join_domains(views, labels, n_domains, rng)[::-1]
         domains = [0, *(joined for _, joined in joins)]
         nodes = np.argsort(domains)
         parents = [0, *(int(nodes[kept]) for kept, _ in joins)]

@@ -61,10 +61,16 @@ def group_rows(codes: Array, n_groups: int = 0) -> list[Array]:
     return np.split(np.argsort(codes, kind="stable"), ends[:-1])
 
 
+def group_matrix(codes: Array, n_groups: int, weights: Array | float = 1.0) -> sp.csc_array:
+    """Groups by rows: multiplying by it gives each group's weighted sum."""
+    weights = np.full(len(codes), weights, np.float32) if np.isscalar(weights) else weights
+    return sp.csc_array((weights, codes, np.arange(len(codes) + 1)), (n_groups, len(codes)))
+
+
 def group_means(values: Array | sp.csr_array, codes: Array, n_groups: int) -> Array:
     """The mean row of each group, and zeros for an empty one."""
     sizes = np.bincount(codes, minlength=n_groups)
-    means = sp.csr_array((1 / sizes[codes], (codes, np.arange(len(codes)))), shape=(n_groups, len(codes))) @ values
+    means = group_matrix(codes, n_groups, 1 / sizes[codes]).tocsr() @ values
     return means.toarray() if sp.issparse(means) else means
 
 
@@ -72,7 +78,7 @@ def cross_count(first: Array, second: Array, shape: tuple[int, int]) -> Array:
     """How often each pair of codes occurs. Pairs with a missing code, -1, are left out."""
     known = (first >= 0) & (second >= 0)
     pairs = np.ravel_multi_index((first[known], second[known]), shape)
-    return np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape)
+    return np.bincount(pairs, minlength=np.prod(shape, dtype=int)).reshape(shape)
 
 
 def check_count(name: str, value: object, low: int, high: float = np.inf) -> None:

@@ -47,7 +47,7 @@ class Features:
         inner = graph.within(labels)
         if self.wide is None:
             return inner.smooth(inner.smooth(self.factors), 6)
-        wide = wide_mean(self.factors, inner.layout, self.wide.width, ~self.empty)
+        wide = wide_mean(self.factors, inner.parts, self.wide.width, ~self.empty)
         return inner.smooth(wide.at(np.arange(len(labels))), 6)
 
     def genes(self, rows: Array | None = None) -> GeneInputs:

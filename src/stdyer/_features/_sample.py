@@ -50,6 +50,7 @@ class Sample:
         if reader.kinds.main.is_expression:
             seen = np.diff(values.indptr) > 0
             rows, values = rows[seen], values[seen]
+        values.sort_indices()  # So that sums, and their rounding, do not depend on the order of the genes.
         neighbors = positions_among(rows, len(batches))[graph.neighbors[rows]]
         return cls(values, reader.centre, neighbors, batches[rows], batches.max() + 1, reader.config)
 

@@ -1,6 +1,7 @@
 """The first stage. A graph is a table: row i lists the neighbours of unit i, nearest first; -1 is an empty slot."""
 
 from ._dynamic import incoming_edges, rewire
+from ._islands import IslandConfig, Islands
 from ._neighborhood import Graph, GraphConfig, Neighborhood, build_graph
 from ._spatial import Space, nearest_among
 from ._wide import WideMean, unit_spacing, wide_mean
@@ -9,6 +10,8 @@ from ._windows import order_along_layers, positions_among, window_mean, with_sel
 __all__ = [
     "Graph",
     "GraphConfig",
+    "IslandConfig",
+    "Islands",
     "Neighborhood",
     "Space",
     "WideMean",

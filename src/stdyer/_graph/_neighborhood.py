@@ -8,6 +8,7 @@ from stdyer._input import Layout, Tissue
 from stdyer._settings import MAX_NEIGHBORS, Settings
 from stdyer._utils import Array, Config, blocks, thread_map
 
+from ._islands import Islands
 from ._spatial import Space, user_table
 from ._windows import window_mean, with_self
 
@@ -29,18 +30,28 @@ class GraphConfig(Config):
 class Graph:
     """Each unit's `neighbors`. `space` can find more, unless the user's own graph or radius has fixed them.
 
-    `radius` is the user's, where it holds too many units to list them.
+    `radius` is the user's, where it holds too many units to list them. Units on different `sides` are never
+    averaged together.
     """
 
     neighbors: Array
     layout: Layout
     space: Space | None = None
     radius: float | None = None
+    sides: Array | None = None
 
     @property
     def width(self) -> int:
         """The most neighbours that a unit has."""
         return self.neighbors.shape[1]
+
+    @property
+    def parts(self) -> Layout:
+        """The layout, in which each side has sections of its own."""
+        if self.sides is None:
+            return self.layout
+        sections = self.layout.sections.astype(np.int64) * (int(self.sides.max()) + 1) + self.sides
+        return replace(self.layout, sections=sections)
 
     def windows(self, units: Array | slice, width: int | None = None) -> Array:
         """Each of `units`, followed by its nearest `width` neighbours."""
@@ -62,15 +73,23 @@ class Graph:
         return profiles
 
     def within(self, labels: Array) -> "Graph":
-        """Without the edges between units whose `labels` differ. Each label has sections of its own."""
+        """Without the edges between units whose `labels` differ."""
         neighbors = self.neighbors.copy()
 
         def cut(rows: slice) -> None:
             neighbors[rows][labels[neighbors[rows]] != labels[rows, None]] = -1
 
         thread_map(cut, blocks(len(labels)))
-        sections = self.layout.sections.astype(np.int64) * (int(labels.max()) + 1) + labels
-        return Graph(neighbors, replace(self.layout, sections=sections))
+        sides = labels if self.sides is None else labels * (int(self.sides.max()) + 1) + self.sides
+        return replace(self, neighbors=neighbors, sides=sides)
+
+    def around(self, islands: Islands, factors: Array) -> "Graph":
+        """Without the edges that cross the shore of an island. The `factors` lose what has spilled over it."""
+        if not len(islands.biases):
+            return self
+        sides = islands.sides(factors, self.neighbors)
+        islands.remove_spill(factors, sides)
+        return self.within(sides)
 
     def drop_edges_to(self, dropped: Array) -> None:
         """Let no unit have one of the `dropped` as a neighbour."""
@@ -133,4 +152,5 @@ class Neighborhood:
         if graph.space is None:
             return graph.neighbors[units]
         wider = graph.space.nearest(units, self.config.candidates_per_neighbor * graph.width)[:, graph.width :]
-        return np.hstack([graph.neighbors[units], np.where(dropped[wider], -1, wider)])
+        apart = False if graph.sides is None else graph.sides[wider] != graph.sides[units, None]
+        return np.hstack([graph.neighbors[units], np.where(dropped[wider] | apart, -1, wider)])

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from scipy.spatial import KDTree
 
 from stdyer._input import Layout
-from stdyer._utils import Array, subsample
+from stdyer._utils import Array, group_matrix, subsample
 
 from ._neighborhood import Graph
 from ._windows import window_mean
@@ -53,14 +53,12 @@ def unit_spacing(layout: Layout) -> float:
 
 def _grid_bins(layout: Layout, side: float) -> tuple[Array, Array, Array]:
     """The bin of each unit on a grid that starts anew in each section; the bins' ascending keys; each axis's stride."""
-    low = np.full((layout.sections.max() + 1, layout.coords.shape[1]), np.inf)
-    for axis, start in zip(layout.coords.T, low.T, strict=True):
-        start[:] = pd.Series(axis).groupby(layout.sections).min().reindex(range(len(low)))
     keys = layout.sections.astype(np.int64)
     strides: list[int] = []
-    for axis, start in zip(layout.coords.T, low.T, strict=True):
+    for axis in layout.coords.T:
+        start = pd.Series(axis).groupby(layout.sections).transform("min").to_numpy()
         # The small offset keeps units that lie on a grid themselves off the edges of the bins.
-        cells = ((axis - start[layout.sections]) / side + 0.01).clip(max=2**17).astype(np.int64)
+        cells = ((axis - start) / side + 0.01).clip(max=2**17).astype(np.int64)
         size = int(cells.max()) + 2
         keys, strides = keys * size + cells, [stride * size for stride in strides] + [1]
     bins, keys = pd.factorize(keys, sort=True)
@@ -73,7 +71,7 @@ def wide_mean(values: Array, layout: Layout, width: float, counted: Array) -> Wi
     It spreads only through bins that hold units, and so does not cross gaps in the tissue.
     """
     bins, keys, strides = _grid_bins(layout, width / 2)
-    members = sp.csc_array((counted.astype(np.float32), bins, np.arange(len(bins) + 1)), (len(keys), len(bins)))
+    members = group_matrix(bins, len(keys), counted.astype(np.float32))
     sums = np.column_stack([members @ values, members.sum(axis=1)])
     kernels = []
     for stride in strides:

@@ -7,7 +7,7 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.spatial import KDTree
 
-from stdyer._utils import Array, group_means, subsample
+from stdyer._utils import Array, group_matrix, group_means, subsample
 
 from ._matrix import Matrix
 from ._tissue import Tissue
@@ -51,10 +51,10 @@ def pool_bins(tissue: Tissue, min_counts: float) -> Tissue:
 
     def summed(rows: slice, chunk: sp.csr_array) -> tuple[Array, sp.csr_array]:
         codes, present = pd.factorize(units[rows])
-        return present, _members(codes, len(present)) @ chunk
+        return present, group_matrix(codes, len(present)).tocsr() @ chunk
 
     present, sums = zip(*matrix.map_chunks(summed), strict=True)
-    counts = _members(np.concatenate(present), n_units) @ sp.vstack(sums, format="csr")
+    counts = group_matrix(np.concatenate(present), n_units).tocsr() @ sp.vstack(sums, format="csr")
     first = np.unique(units, return_index=True)[1]
     return replace(
         tissue,
@@ -63,10 +63,6 @@ def pool_bins(tissue: Tissue, min_counts: float) -> Tissue:
         batches=tissue.batches[first],
         pools=units,
     )
-
-
-def _members(codes: Array, n_groups: int) -> sp.csr_array:
-    return sp.csr_array((np.ones(len(codes), np.float32), (codes, np.arange(len(codes)))), (n_groups, len(codes)))
 
 
 def _lattice(points: Array) -> Array | None:

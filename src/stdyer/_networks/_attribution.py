@@ -88,10 +88,12 @@ class Explainer:
         probabilities = partial(self._probabilities, len(selected))
         selector = torch.from_numpy(selected).to(device, torch.float32)
         with torch.no_grad():
-            final = probabilities(*[*reached, mask])
-            rise = float(((final - probabilities(*[*left, mask])) @ selector).sum())
+            final = probabilities(mask, *reached)
+            rise = float(((final - probabilities(mask, *left)) @ selector).sum())
 
-        explainer = IntegratedGradients(lambda *inputs: probabilities(*inputs) @ selector, multiply_by_inputs=False)
+        explainer = IntegratedGradients(
+            lambda *inputs: probabilities(inputs[-1], *inputs[:-1]) @ selector, multiply_by_inputs=False
+        )
         # A network with sharp borders needs more steps, which shows in scores that do not add up.
         for steps in (n_steps, 4 * n_steps, 16 * n_steps):
             gradients = explainer.attribute(
@@ -118,7 +120,7 @@ class Explainer:
             scores += (np.tensordot(z, slopes, ([0, 1], [0, 1])) * weights).sum(axis=1)
         return Attribution(scores, np.array(rise), final.argmax(dim=1).cpu().numpy())
 
-    def _probabilities(self, n_nodes: int, x: Tensor, wide: Tensor, inner: Tensor, mask: Tensor) -> Tensor:
+    def _probabilities(self, n_nodes: int, mask: Tensor, x: Tensor, wide: Tensor, inner: Tensor) -> Tensor:
         """Units by the nodes of a cut."""
         tree, n_fitted = self.tree, self.tree.n_fitted
         logits = self.network.module.encode(torch.cat([x, wide], dim=2), mask)[0]

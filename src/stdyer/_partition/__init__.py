@@ -2,6 +2,7 @@
 
 from ._config import PaperConfig, PartitionConfig
 from ._consensus import Partition, cluster_factors
+from ._levels import join_domains
 from ._n_domains import choose_n_domains
 from ._papers import cluster_communities, cluster_embedding, principal_components
 from ._scale import choose_width
@@ -18,5 +19,6 @@ __all__ = [
     "cluster_embedding",
     "cluster_factors",
     "explained_variance",
+    "join_domains",
     "principal_components",
 ]

@@ -10,8 +10,6 @@ class PartitionConfig(Config):
     """How the units are viewed, how mixtures are fitted and ranked, and how their number is chosen."""
 
     scales: tuple[float, ...] = (2 / 3, 1, 4 / 3)
-    # Sections never line up exactly, which already blurs the layers of a stack.
-    stack_scale: float = 0.75
     elongation: float = 1.0
     factor_shares: tuple[float, ...] = (0.35, 0.5, 0.7, 1.0)
     norm_power: float = 0.4
@@ -21,19 +19,17 @@ class PartitionConfig(Config):
     prior_per_neighbor: float = 1 / 12
     merit_weights: tuple[float, ...] = (1, 0.7, 0.7)
     kept_share: float = 0.3
-    # A domain is small below this share of the mean size, and distinct beyond this squared distance from the others.
+    # A domain is small below this share of the mean size.
     small_share: float = 0.16
-    distinct: float = 4.0
 
     # The wide views to try, as standard deviations in spacings of the units: from 100 units to 3,200.
     widths: tuple[float, ...] = (2.8, 4.0, 5.6, 8.0, 11.0, 16.0)
     wide_scales: tuple[float, ...] = (1, 0.8, 1.25)
-    max_window_share: float = 0.08
-    # Borders that are a tenth shorter are worth this many tenths of the explained variance.
-    border_price: float = 0.29
+    max_window_share: float = 0.1
+    # A wider view must keep this share of the explained variance, and leave at most this share of the borders.
+    min_explained: float = 0.76
+    max_border: float = 0.85
     min_border: float = 0.01
-    wide_margin: float = 0.02
-    max_scale_domains: int = 12
     wide_say: float = 0.5
 
     # A rim's units have less than this share of their neighbours in it, and its sides lie this squared distance apart.
@@ -48,6 +44,7 @@ class PartitionConfig(Config):
     unspent: float = 0.15
     least_gain: float = 0.12
     choice_units: int = 8000
+    join_units: int = 3000
     n_fine_clusters: int = 64
     # What a further domain must explain, as a share of one factor's variance.
     price: float = 0.24

@@ -1,6 +1,6 @@
 """The consensus of many mixtures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import TypeAlias
 
@@ -8,14 +8,16 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
-from stdyer._mixture import fit_mixture, kmeans, merge_clusters, one_hot, squared_distances, tied_gaussians
-from stdyer._utils import Array, group_means, thread_map
+from stdyer._mixture import fit_mixture, kmeans, merge_clusters, one_hot, tied_gaussians
+from stdyer._utils import Array, thread_map
 
 from ._rims import find_rims
 from ._views import Views
 
 # What a mixture is fitted to, its shrinkage, and whether it starts from merged clusters.
 Recipe: TypeAlias = tuple[Array, float, bool]
+
+_NEIGHBORS_SAY = 4.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Partition:
     labels: Array
     votes: Array
     repeats: Array | int = 1
+
+    def sharpened(self, own: Array, around: Array) -> "Partition":
+        """With each unit on a border given to the side that its `own` factors resemble.
+
+        `around` holds the shares of the domains among its nearest neighbours. Their say is bounded but large, so a
+        unit chooses only among the domains that it touches. No mixture of means can draw such borders.
+        """
+        weights, biases = replace(tied_gaussians(own, self.labels, 0.05), shares=np.ones(1)).classifier()
+        prior = _NEIGHBORS_SAY * np.log(0.85 * around + 0.15 * self.labels + 0.01)
+        return replace(self, labels=_keeping_domains(softmax(own @ weights.T + biases + prior, axis=1), self.labels))
 
 
 def cluster_factors(views: Views, n_domains: int, rng: np.random.Generator) -> Partition:
@@ -53,7 +65,6 @@ def cluster_factors(views: Views, n_domains: int, rng: np.random.Generator) -> P
     if views.is_wide:
         partition = _redraw_borders(views, partition)
     small = config.small_share * len(views.own) / n_domains
-    _regrow_small_domains(views, partition, small)
     # Units of a tiny domain are drawn more often, or most batches would have none.
     labels = partition.labels.argmax(axis=1)
     repeats = np.ceil(np.sqrt(small / np.bincount(labels)[labels])).astype(int)
@@ -102,22 +113,13 @@ def _redraw_borders(views: Views, partition: Partition) -> Partition:
     wide = views.shrink(views.smooth)
     prior = views.config.wide_say * np.log(_memberships(wide, partition.labels, wide) + 1e-20)
     labels = _memberships(views.narrow, partition.labels, views.narrow, prior)
-    lost = ~np.isin(partition.labels.argmax(axis=1), labels.argmax(axis=1))
-    return Partition(np.where(lost[:, None], partition.labels, labels), partition.votes)
+    return Partition(_keeping_domains(labels, partition.labels), partition.votes)
 
 
-def _regrow_small_domains(views: Views, partition: Partition, small: float) -> None:
-    """Smoothing and the raised weights wear small and scattered domains down. Give them their units back."""
-    n_domains = partition.labels.shape[1]
-    hard = partition.labels.argmax(axis=1)
-    sizes = np.bincount(hard, minlength=n_domains)
-    sharp = fit_mixture(views.shrink(views.fine), hard, n_domains, shrinkage=0.01, n_steps=4)
-    # Only a domain that stays distinct may grow. Otherwise it would spread along the rim between two others.
-    means = group_means(views.own, sharp.argmax(axis=1), n_domains)
-    distinct = np.sort(squared_distances(means, means), axis=1)[:, 1] > views.config.distinct
-    claimed = (distinct & (sizes < small))[sharp.argmax(axis=1)]
-    claimed &= (np.bincount(hard[claimed], minlength=n_domains) < sizes)[hard]
-    partition.labels[claimed] = partition.votes[claimed] = sharp[claimed]
+def _keeping_domains(labels: Array, before: Array) -> Array:
+    """`labels`, in which a domain that would vanish keeps the units that it had `before`."""
+    lost = ~np.isin(before.argmax(axis=1), labels.argmax(axis=1))
+    return np.where(lost[:, None], before, labels).astype(np.float32)
 
 
 def _vote(candidates: list[Array], reference: Array) -> Array:

@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from stdyer._mixture import fit_mixture, kmeans, merged_clusters
+from stdyer._mixture import kmeans, merged_clusters
 from stdyer._settings import MAX_DOMAINS
-from stdyer._utils import subsample, thread_map
+from stdyer._utils import subsample
 
+from ._levels import quick_mixtures
 from ._views import Views, explained_variance
 
 _TAIL = 6
@@ -19,21 +20,12 @@ def choose_n_domains(views: Views, rng: np.random.Generator) -> tuple[int, pd.Da
     noise explains much.
     """
     config = views.config
-    rows = subsample(np.arange(len(views.own)), config.choice_units, rng)
-    own, scales = views.own[rows], [views.shrink(view[rows]) for view in views.layered]
-    most = int(np.clip(len(rows) // config.min_domain_units, 2, MAX_DOMAINS))
+    sample = views.select(subsample(np.arange(len(views.own)), config.choice_units, rng))
+    most = int(np.clip(len(sample.own) // config.min_domain_units, 2, MAX_DOMAINS))
     numbers = range(min(most, config.max_refitted), 1, -1)
-    n_fine = min(config.n_fine_clusters, len(rows) // 3)
-    starts = [list(merged_clusters(view, kmeans(view, n_fine, rng), numbers)) for view in scales]
-
-    def explained_by(index: int) -> float:
-        k, options = numbers[index], {"shrinkage": 0.05, "prior_power": views.prior_power}
-        fits = (
-            fit_mixture(view, first[index], k, n_steps=8, **options) for view, first in zip(scales, starts, strict=True)
-        )
-        return float(np.mean([explained_variance(own, fit.argmax(axis=1), k) for fit in fits]))
-
-    explained = np.array([0, *thread_map(explained_by, range(len(numbers)))[::-1]])
+    mixtures = quick_mixtures(sample, numbers, min(config.n_fine_clusters, len(sample.own) // 3), rng)
+    means = [np.mean([explained_variance(sample.own, labels, numbers[0]) for labels in own]) for own in mixtures]
+    explained = np.array([0, *means[::-1]])
     gains = np.diff(explained)
     floor = config.least_gain * gains.max()
     if most > numbers[0] and gains.max() < min(2 * config.price, gains[-_TAIL:].mean() / config.unspent):

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from stdyer._utils import subsample, thread_map
+from stdyer._utils import Array, subsample, thread_map
 
 from ._consensus import Recipe, fit_candidate
 from ._views import Views, explained_variance
@@ -14,36 +14,36 @@ from ._views import Views, explained_variance
 def choose_width(
     views: Views, widened: Callable[[float], Views], n_domains: int, section_size: float, rng: np.random.Generator
 ) -> float:
-    """The width of the view, in spacings of the units, at which the map is worth most; 0 for the neighbourhood's own.
+    """The width of the view, in spacings of the units, or 0 for the neighbourhood's own.
 
-    A wider view always shortens the borders and explains less of the single units. Where it only removes speckle, it
-    shortens them a lot for little. Where it smears real structures, it pays dearly.
+    The view grows for as long as it has speckle to remove, which shortens the borders. It stops before it smears real
+    structures, which shows in how much of the single units the domains explain.
     """
     config = views.config
     # A view must stay small beside a mean domain, or it would round off the domains themselves.
     widths = [w for w in config.widths if 4 * np.pi * w**2 <= config.max_window_share * section_size / n_domains]
     if not widths:
         return 0.0
-    # Many domains always speckle somewhere, which would speak for a wide view in any tissue.
-    n_domains = min(n_domains, config.max_scale_domains)
-    rows = subsample(np.arange(len(views.own)), config.choice_units, rng)
+    n_domains = int(np.clip(n_domains - views.sides.max(), 2, config.max_refitted))
+    # Islands keep their shores at any width.
+    rows = subsample(np.flatnonzero(views.sides == 0), config.choice_units, rng)
 
-    def worth(views: Views) -> float:
+    def assess(views: Views) -> Array:
         views = views.select(rows)
         spaces = views.spaces([views.smooth])[1:]
         recipes = list(product(spaces, [np.mean(config.shrinkages)], (False, True)))
 
-        def measure(job: tuple[Recipe, np.random.Generator]) -> float:
+        def measure(job: tuple[Recipe, np.random.Generator]) -> tuple[float, float]:
             labels = fit_candidate(views, job[0], n_domains, job[1])
             border = 1 - np.trace(views.contacts(labels, n_domains)) / len(labels)
-            explained = explained_variance(views.own, labels, n_domains)
-            return np.log(explained + 1e-9) - config.border_price * np.log(border + config.min_border)
+            return explained_variance(views.own, labels, n_domains), border + config.min_border
 
-        return float(np.mean(thread_map(measure, zip(recipes, rng.spawn(len(recipes)), strict=True))))
+        return np.mean(thread_map(measure, zip(recipes, rng.spawn(len(recipes)), strict=True)), axis=0)
 
-    best, most = 0.0, worth(views) + config.wide_margin
+    best, (at_first, before) = 0.0, assess(views)
     for width in widths:
-        if (found := worth(widened(width))) <= most:
+        explained, border = assess(widened(width))
+        if explained < config.min_explained * at_first or border > config.max_border * before:
             break
-        best, most = width, found
+        best, before = width, border
     return best

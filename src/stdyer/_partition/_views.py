@@ -34,6 +34,8 @@ class Views:
         Means over neighbourhoods of several sizes that follow the layers.
     links
         Each unit's nearest among the training units.
+    sides
+        Each unit's kind of island, or 0.
     prior_power
         Overlapping neighbourhoods count evidence many times, so a mixture's weights must count more too.
     """
@@ -46,6 +48,7 @@ class Views:
     narrow: Array
     layered: list[Array]
     links: Array
+    sides: Array
     prior_power: float
     is_wide: bool = False
 
@@ -60,8 +63,7 @@ class Views:
             ((smooth[candidates[b]] - smooth[units[b], None]) ** 2).sum(axis=2) for b in blocks(len(units), 2048)
         ]
         along = order_along_layers(coords, units, candidates, np.concatenate(contrast), config.elongation)
-        size = graph.width * (config.stack_scale if features.tissue.source.stack else 1)
-        windows = [with_self(units, along[:, : max(1, round(scale * size))]) for scale in config.scales]
+        windows = [with_self(units, along[:, : max(1, round(scale * graph.width))]) for scale in config.scales]
         centre = factors[units].mean(axis=0)
         return cls(
             config,
@@ -72,6 +74,7 @@ class Views:
             narrow=smooth[units] - centre,
             layered=[window_mean(factors, window) - centre for window in windows],
             links=nearest_among(coords[units], graph.layout.sections[units], config.n_links),
+            sides=np.zeros(len(units), np.uint8) if graph.sides is None else graph.sides[units],
             prior_power=1 + config.prior_per_neighbor * min(graph.width, 18),
         )
 
@@ -84,7 +87,7 @@ class Views:
 
     def select(self, rows: Array) -> "Views":
         """The views of these ascending rows."""
-        arrays = {name: getattr(self, name)[rows] for name in ("own", "fine", "smooth", "beside", "narrow")}
+        arrays = {name: getattr(self, name)[rows] for name in ("own", "fine", "smooth", "beside", "narrow", "sides")}
         links = positions_among(rows, len(self.own))[self.links[rows]]
         return replace(self, **arrays, layered=[view[rows] for view in self.layered], links=links)
 

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any, TypeAlias
 
 import numpy as np
 from scipy.cluster.hierarchy import linkage
 
+from stdyer._graph import IslandConfig
 from stdyer._utils import Array
 
 from ._schema import FORMAT, check
@@ -38,7 +40,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
     constants = {
         "source": description["source"],
         "settings": description["settings"]
-        | ({"weight_decay": 0.0, "prior_rate": 0.1} if is_stdyer else {"weight_decay": 1e-4}),
+        | ({"weight_decay": 0.0, "prior_rate": 0.1, "sharpen_borders": False} if is_stdyer else {"weight_decay": 1e-4}),
         "neighborhood.config": {
             "sizes": [4, 6, 8, 12, 18],
             "gap": 3.0,
@@ -46,6 +48,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
             "max_signal_loss": 0.12,
             "candidates_per_neighbor": 3,
         },
+        "islands.config": asdict(IslandConfig()),  # Never used, since there are none.
         "features.config": {
             "min_counts": 0.0,
             "min_detections": 3,
@@ -95,6 +98,8 @@ def _from_1(old: Arrays) -> dict[str, Any]:
         "features.batches.uncertainty": np.zeros(len(new["features.batches.means"])),
         **_tree_above(new["confidence.means"], new["features.projection.agreement"] ** 0.75),
         "neighborhood.width": 0.0,
+        **dict.fromkeys(("islands.weights", "islands.contrasts"), new["confidence.means"][:0]),
+        "islands.biases": np.zeros(0, np.float32),
         "features.projection.chance": 0.0,
         "features.projection.scale": new["features.projection.agreement"] ** 0.75,
     }

@@ -19,6 +19,10 @@ SCHEMA = {
     "neighborhood.config": "json",
     "neighborhood.size": "int",
     "neighborhood.width": "float",
+    "islands.config": "json",
+    "islands.weights": "float islands factors",
+    "islands.biases": "float islands",
+    "islands.contrasts": "float islands factors",
     "features.config": "json",
     "features.genes.names": "text genes",
     "features.genes.repeats": "int genes",
@@ -74,7 +78,7 @@ def check(arrays: Mapping[str, Any]) -> None:
     for name, value in arrays.items():
         if value.dtype.kind == "f" and not name.startswith(HISTORY) and not np.isfinite(value).all():
             raise ValueError(f"{name} holds NaN or infinite values")
-    if lengths["factors_and_share"] != lengths["factors"] + 1 or 0 in lengths.values():
+    if lengths["factors_and_share"] != lengths["factors"] + 1 or 0 in (lengths | {"islands": 1}).values():
         raise ValueError(f"its arrays have impossible lengths, {lengths}")
     if not ((arrays["outputs"] >= 0) & (arrays["outputs"] < arrays["n_outputs"])).all():
         raise ValueError("outputs names some that the network lacks")

@@ -115,7 +115,7 @@ def svg_ig(
     present = features.reader.columns >= 0
     columns, scores = features.reader.columns[present], found.scores[:, present].astype(np.float32)
     contrasts = _contrasts(Expression.of(tissue.matrix, tissue.parts), columns, codes, len(groups))
-    ranks = np.lexsort((-scores, ~((scores > 0) & (contrasts["directions"] > 0))))[:, :n_genes]
+    ranks = np.lexsort((-scores, ~((scores > 0) & contrasts.pop("is_raised"))))[:, :n_genes]
     genes = np.asarray(matrix.genes, dtype=object)[columns]
 
     def by_group(values: Array) -> np.recarray:
@@ -192,7 +192,10 @@ def _contrasts(expression: Expression, columns: Array, codes: Array, n_groups: i
         # As in scanpy, but no mean is taken to be below one count in the smaller group, which could not show less.
         floor = np.log(2) / np.minimum(n_inside, n_rest)
         fold_changes = np.log2(np.maximum(np.expm1(inside), floor) / np.maximum(np.expm1(rest), floor))
+    # A gene also scores for being absent, where a small domain that it marks is among the baselines.
+    others = (inside.sum(axis=0) - inside) / max(1, n_groups - 1)
     return {
+        "is_raised": inside > np.maximum(rest, others),
         "directions": np.where(inside > rest, 1, -1).astype(np.int8),
         "logfoldchanges": fold_changes.astype(np.float32),
         "shares": (detected / n_inside).astype(np.float32),

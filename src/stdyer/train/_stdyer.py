@@ -10,7 +10,8 @@ from scipy.special import softmax
 from torch import Tensor
 from torch.nn import functional
 
-from stdyer._graph import incoming_edges, rewire, with_self
+from stdyer._features import FactorInputs
+from stdyer._graph import incoming_edges, positions_among, rewire, window_mean, with_self
 from stdyer._mixture import tied_gaussians
 from stdyer._partition import Partition
 from stdyer._settings import StDyerSettings
@@ -19,6 +20,8 @@ from stdyer.module import StDyerModule
 
 from ._data import TrainingSet, window_tensors
 from ._plan import Plan
+
+_N_VOTERS = 6
 
 
 class StDyerPlan(Plan):
@@ -63,9 +66,10 @@ class StDyerPlan(Plan):
             self._prepare_round(self.rounds[self.current_epoch + 1])
 
     def _prepare_round(self, number: int) -> None:
+        is_new = self.stage < 3
         self.enter(self.stage_of_round[number])
         if self.stage == 3:
-            self._follow_labels()
+            self._follow_labels(sharpen=is_new and self.settings.sharpen_borders)
 
     @torch.no_grad()
     def enter(self, stage: int) -> None:
@@ -129,13 +133,18 @@ class StDyerPlan(Plan):
         return history.assign(stage=self.stage_of_round[history["round"].astype(int) - 1].astype(float))
 
     @torch.no_grad()
-    def _follow_labels(self) -> None:
+    def _follow_labels(self, sharpen: bool) -> None:
         """Label the training units and their neighbours, then update the prior and the graph."""
         data, prior = self.data, self.module.domain_prior
         labelled = np.unique(with_self(data.units, data.neighbors[data.units]))
         labelled = labelled[labelled >= 0]
         probabilities = self._agreed(softmax(self.encode(self.module.encode, labelled)[0], axis=1))
         labels = probabilities[np.searchsorted(labelled, data.units)].argmax(axis=1)
+        if sharpen and self.partition is not None and isinstance(data.inputs, FactorInputs):
+            nearest = positions_among(labelled, len(data.neighbors))[data.neighbors[data.units, :_N_VOTERS]]
+            self.partition = self.partition.sharpened(
+                data.inputs.factors[data.units], window_mean(probabilities, nearest)
+            )
         shares = np.bincount(labels, minlength=len(prior)).clip(1) / len(labels)
         prior.lerp_(torch.from_numpy(shares).to(prior), self.settings.prior_rate)
         rewired = rewire(
