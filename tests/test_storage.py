@@ -90,7 +90,7 @@ def test_a_model_predicts_with_its_own_constants_and_not_todays(adata):
     )
     tissue, runner = read_tissue(adata, Source()), Runner("cpu")
     network = StDyerNetwork(st.model.StDyerSettings(**QUICK))
-    pipeline, _, expected = Pipeline.fit(tissue, 4, network, runner, np.random.default_rng(0), constants)
+    pipeline, _, expected = Pipeline.fit(tissue, 4, network, runner, np.random.default_rng(0), constants=constants)
     loaded = _state.decode(_state.encode(pipeline), runner.device)
     found = loaded.predict(*loaded.transform(tissue))
     np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-5)

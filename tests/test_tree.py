@@ -16,8 +16,10 @@ from test_storage import golden
 
 import stdyer as st
 from stdyer._graph import unit_spacing, wide_mean
-from stdyer._input import Layout
+from stdyer._input import Layout, Source, read_tissue
+from stdyer._partition import cluster_factors
 from stdyer._partition._levels import _agreement_after_joining
+from stdyer._pipeline import prepare
 
 
 def nests(fine, coarse):
@@ -206,10 +208,10 @@ def test_a_cell_type_that_only_clumps_is_no_island():
 
 def test_the_network_draws_sharper_borders_than_the_mixtures():
     adata = st.datasets.simulate(2500, 16)
-    plain, sharp = (
-        ari(adata.obs["truth"], domains(adata, 16, steps_per_round=50, sharpen_borders=on)) for on in (False, True)
-    )
-    assert sharp > plain + 0.025
+    rng, settings = np.random.default_rng(0), st.model.StDyerSettings()
+    mixtures = cluster_factors(prepare(read_tissue(adata, Source()), settings, rng).views, 16, rng).labels
+    sharp = ari(adata.obs["truth"], domains(adata, 16, steps_per_round=20))
+    assert sharp > ari(adata.obs["truth"], mixtures.argmax(axis=1)) + 0.03
 
 
 @given(table=strategy.lists(strategy.lists(strategy.integers(1, 9), min_size=3, max_size=3), min_size=3, max_size=5))

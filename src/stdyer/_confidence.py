@@ -10,6 +10,9 @@ from stdyer._graph import Graph
 from stdyer._mixture import one_hot, tied_gaussians
 from stdyer._utils import Array, Config, blocks, thread_map
 
+# 1 is left to the units that the user has labelled.
+_SUREST = 0.999
+
 
 @dataclass(frozen=True)
 class ConfidenceConfig(Config):
@@ -89,4 +92,4 @@ class ConfidenceModel:
             thread_map(step, blocks(len(labels)))
         empty = np.flatnonzero(features.empty)
         confidence[empty[(graph.neighbors[empty] < 0).all(axis=1)]] = 0
-        return confidence.clip(0, 1)
+        return confidence.clip(0, _SUREST)

@@ -13,6 +13,9 @@ import numpy as np
 
 from stdyer._utils import Array, group_matrix, group_means
 
+# A mixture stops once no mean moves by this share of the points' spread.
+_SETTLED = 0.01
+
 # Pairs of clusters, in the order in which they are joined. The lower number stands for both from then on.
 Joins: TypeAlias = list[tuple[int, int]]
 
@@ -53,17 +56,29 @@ def fit_mixture(
     shrinkage: float = 1e-3,
     prior_power: float = 1,
     n_steps: int = 20,
+    prior: Array | None = None,
+    evidence: float = 1,
 ) -> Array:
-    """The memberships after expectation-maximisation from `labels`."""
+    """The memberships after expectation-maximisation from hard or soft `labels`.
+
+    Each point may have a log `prior` of its own, beside which the mixture has the weight `evidence`.
+    """
     points = points - points.mean(axis=0)
     scatter = points.T.astype(np.float64) @ points
     # Components by units, because numpy reduces over long rows several times faster than over short ones.
     columns = np.ascontiguousarray(points.T)
-    memberships = np.ascontiguousarray(one_hot(labels, n_components).T)
+    memberships = np.ascontiguousarray((labels if labels.ndim == 2 else one_hot(labels, n_components)).T)
+    means, settled = np.zeros((n_components, 1)), _SETTLED**2 * np.trace(scatter) / len(points)
     for _ in range(n_steps):
-        weights, biases = tied_gaussians(points, memberships.T, shrinkage, scatter).classifier(prior_power)
+        fitted = tied_gaussians(points, memberships.T, shrinkage, scatter)
+        if ((fitted.means - means) ** 2).sum(axis=1).max() < settled and means.any():
+            break
+        means, (weights, biases) = fitted.means, fitted.classifier(prior_power)
         memberships = weights @ columns
         memberships += biases[:, None]
+        if prior is not None:
+            memberships *= evidence
+            memberships += prior.T
         memberships -= memberships.max(axis=0)
         np.exp(np.maximum(memberships, -30, out=memberships), out=memberships)  # Denormal numbers are slow.
         memberships /= memberships.sum(axis=0)

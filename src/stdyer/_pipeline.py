@@ -20,11 +20,14 @@ from stdyer._graph import (
     unit_spacing,
     wide_mean,
 )
-from stdyer._input import Source, Tissue, pool_bins
+from stdyer._guidance import check_guide, domain_names, guided_partition, keep_labels, place_labels, with_labelled
+from stdyer._input import Guide, Source, Tissue, pool_bins
 from stdyer._log import logger, warn
 from stdyer._networks import Attribution, Explainer, Network
 from stdyer._partition import (
+    GuideConfig,
     PaperConfig,
+    Partition,
     PartitionConfig,
     Views,
     choose_n_domains,
@@ -53,6 +56,7 @@ class Constants:
     features: FeatureConfig = FeatureConfig()
     batches: BatchConfig = BatchConfig()
     partition: PartitionConfig = PartitionConfig()
+    guide: GuideConfig = GuideConfig()
     paper: PaperConfig = PaperConfig()
     refinement: RefineConfig = RefineConfig()
     confidence: ConfidenceConfig = ConfidenceConfig()
@@ -71,16 +75,24 @@ class Prepared:
     units: Array
     candidates: Array
     views: Views
+    guide: Guide | None
 
 
 def prepare(
-    tissue: Tissue, settings: Settings, rng: np.random.Generator, constants: Constants = Constants()
+    tissue: Tissue,
+    settings: Settings,
+    rng: np.random.Generator,
+    constants: Constants = Constants(),
+    guide: Guide | None = None,
 ) -> Prepared:
     """Link the units, fit their features, set islands apart, and choose the size of a neighbourhood."""
     tissue = pool_bins(tissue, constants.features.min_counts)
     graph = build_graph(tissue, settings, constants.graph)
     feature_model, features = FeatureModel.fit(tissue, graph, settings, rng, constants.features, constants.batches)
     units = subsample(np.flatnonzero(~features.empty), settings.max_training_units, rng)
+    if guide is not None:
+        guide = guide.of_units(tissue)
+        units = with_labelled(units, guide, features.empty, rng)
     islands = Islands.none(features.factors.shape[1], constants.islands)
     if graph.space is not None and settings.start == "consensus":
         islands = Islands.fit(features.factors, graph.neighbors, units, rng.spawn(1)[0], constants.islands)
@@ -91,7 +103,7 @@ def prepare(
     graph = neighborhood.narrow(graph)
     candidates = neighborhood.candidates(graph, units, features.empty)
     views = Views.of(features, graph, units, candidates, neighborhood.n_nearest, constants.partition)
-    return Prepared(neighborhood, islands, feature_model, graph, features, units, candidates, views)
+    return Prepared(neighborhood, islands, feature_model, graph, features, units, candidates, views, guide)
 
 
 def choose_number(prepared: Prepared, rng: np.random.Generator) -> tuple[int, pd.DataFrame]:
@@ -130,12 +142,33 @@ def choose_scale(prepared: Prepared, n_domains: int, settings: Settings, rng: np
     )
 
 
+def find_partition(
+    prepared: Prepared,
+    data: TrainingSet,
+    embedding: Array | None,
+    settings: Settings,
+    n_domains: int,
+    rng: np.random.Generator,
+    constants: Constants,
+) -> Partition:
+    """The labels that the network is taught. `embedding` is that of a network that has been trained without any."""
+    graph, units, views = prepared.graph, prepared.units, prepared.views
+    if prepared.guide is not None and n_domains > 1:
+        return guided_partition(graph, prepared.features, units, views, prepared.guide, n_domains, rng, constants.guide)
+    if embedding is not None:
+        return cluster_embedding(settings.start, embedding, views, n_domains, rng)
+    if settings.start == "community":
+        return cluster_communities(data.inputs, graph.layout, units, n_domains, rng, constants.paper)
+    return cluster_factors(views, n_domains, rng)
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """The fitted stages.
 
-    `outputs` lists the network's outputs that are domains, from the largest down. `evidence` scores each number of
-    domains, if that was chosen. `source` says where the fitted data kept its inputs.
+    `outputs` lists the network's outputs that are domains: from the largest down, or in the order of a guide's
+    `names`. `evidence` scores each number of domains, if that was chosen. `source` says where the fitted data kept its
+    inputs.
     """
 
     source: Source
@@ -147,6 +180,7 @@ class Pipeline:
     confidence: ConfidenceModel
     tree: Tree
     outputs: Array
+    names: Array
     colors: Array
     evidence: pd.DataFrame | None
 
@@ -158,14 +192,15 @@ class Pipeline:
         network: Network,
         runner: Runner,
         rng: np.random.Generator,
+        guide: Guide | None = None,
         constants: Constants = Constants(),
     ) -> tuple["Pipeline", Prepared, Prediction]:
         """The fitted pipeline, the tissue as it was prepared, and the prediction for its units."""
         settings = network.settings
-        check_task(tissue, n_domains, settings)
+        check_task(tissue, n_domains, settings, guide)
 
         # Graph and features
-        prepared = prepare(tissue, settings, rng, constants)
+        prepared = prepare(tissue, settings, rng, constants, guide)
         if len(prepared.units) < max(_MIN_UNITS, n_domains or 0):
             raise ValueError(
                 f"Only {len(prepared.units)} units can be trained on, which is too few. Check that the units have "
@@ -174,44 +209,56 @@ class Pipeline:
 
         # Partition. Each step has its own random numbers, so a chosen number gives the fit of that number.
         number_rng, partition_rng, network_rng, scale_rng, tree_rng = rng.spawn(5)
+        guide = prepared.guide
+        if guide is not None and len(guide.names) > 1:
+            n_domains = n_domains or len(guide.names)
         n_domains, evidence = (int(n_domains), None) if n_domains else choose_number(prepared, number_rng)
         prepared = choose_scale(prepared, n_domains, settings, scale_rng)
         _describe(prepared)
         graph, features, units, views = prepared.graph, prepared.features, prepared.units, prepared.views
         data = TrainingSet(features.inputs(settings), graph.neighbors, graph.layout, units, prepared.candidates)
         network.build(data.inputs.width, n_domains, prepared.neighborhood.n_nearest, int(network_rng.integers(2**62)))
-        if network.starts_from_embedding:
-            embedding = network.pretrain(data, runner, network_rng)
-            partition = cluster_embedding(settings.start, embedding, views, n_domains, partition_rng)
-        elif settings.start == "community":
-            partition = cluster_communities(data.inputs, graph.layout, units, n_domains, partition_rng, constants.paper)
-        else:
-            partition = cluster_factors(views, n_domains, partition_rng)
+        embedding = network.pretrain(data, runner, network_rng) if network.starts_from_embedding else None
+        partition = find_partition(prepared, data, embedding, settings, n_domains, partition_rng, constants)
 
         # Network
         network.fit(data, partition, runner, network_rng)
         probabilities, embedding = network.predict(data.inputs, graph, np.arange(n_domains))
-        if not (found := np.bincount(probabilities.argmax(axis=1), minlength=n_domains) > 0).all():
+        if guide is not None:
+            probabilities = place_labels(probabilities, runner.agree(partition), graph.layout, units, guide)
+        sizes = np.bincount(probabilities.argmax(axis=1), minlength=n_domains)
+        n_named = 0 if guide is None else len(guide.names)
+        if not (found := (sizes > 0) | (np.arange(n_domains) < n_named)).all():
             warn(f"The data supports only {found.sum()} of the {n_domains} domains, so that many are returned.")
-            probabilities = network.predict(data.inputs, graph, np.flatnonzero(found))[0]
+            probabilities = probabilities[:, found] / probabilities[:, found].sum(axis=1, keepdims=True)
         del data
-        probabilities = refine(settings.refinement, probabilities, graph, constants.refinement)
-        order = np.argsort(-np.bincount(probabilities.argmax(axis=1)), kind="stable")
+        if guide is None or guide.before is None:
+            probabilities = refine(settings.refinement, probabilities, graph, constants.refinement)
+        if guide is not None:
+            keep_labels(probabilities, guide)
+        sizes = np.bincount(probabilities.argmax(axis=1), minlength=found.sum())
+        order = np.append(np.arange(n_named), n_named + np.argsort(-sizes[n_named:], kind="stable"))
         outputs, probabilities = np.flatnonzero(found)[order], probabilities.take(order, axis=1)
         labels = probabilities.argmax(axis=1)
 
         # Confidence
-        votes = runner.agree(partition.votes).take(outputs, axis=1)
-        confidence = ConfidenceModel.fit(features.profiles(graph, units), votes, labels[units], constants.confidence)
+        typical = slice(None) if partition.typical is None else partition.typical
+        votes = runner.agree(partition.votes).take(outputs, axis=1)[typical]
+        profiles = features.profiles(graph, units[typical])
+        confidence = ConfidenceModel.fit(profiles, votes, labels[units[typical]], constants.confidence)
 
         # Tree
         inner = features.within(graph, labels)
         tree = Tree.fit(views, inner[units], labels[units], len(outputs), tree_rng, constants.tree)
 
+        names = np.array(domain_names(guide or Guide([], labels), len(outputs)))
         colors = np.array(domain_colors(graph.layout, labels, len(outputs)))
         stages = prepared.neighborhood, prepared.islands, prepared.feature_model, network, constants.refinement
-        pipeline = cls(tissue.source, *stages, confidence, tree, outputs, colors, evidence)
-        return pipeline, prepared, pipeline._prediction(graph, features, probabilities, embedding, inner)
+        pipeline = cls(tissue.source, *stages, confidence, tree, outputs, names, colors, evidence)
+        prediction = pipeline._prediction(graph, features, probabilities, embedding, inner)
+        if guide is not None:
+            prediction.confidence[guide.codes >= 0] = 1
+        return pipeline, prepared, prediction
 
     @property
     def settings(self) -> Settings:
@@ -283,12 +330,14 @@ class Pipeline:
         return pd.DataFrame(values, columns=genes.names[columns])
 
 
-def check_task(tissue: Tissue, n_domains: int | None, settings: Settings) -> None:
+def check_task(tissue: Tissue, n_domains: int | None, settings: Settings, guide: Guide | None = None) -> None:
     """Refuse at once what cannot be fitted."""
     if tissue.n_units < _MIN_UNITS:
         raise ValueError(f"The data has {tissue.n_units} units, and at least {_MIN_UNITS} are needed.")
     if n_domains is not None:
         check_count("n_domains", n_domains, 2, min(MAX_DOMAINS, tissue.n_units))
+    if guide is not None:
+        check_guide(guide, n_domains)
     preset_neighbors = settings.paper.get("n_neighbors")
     if tissue.user_graph is not None and (settings.radius or settings.n_neighbors not in (None, preset_neighbors)):
         raise ValueError("`n_neighbors` and `radius` build a graph, but `connectivity_key` names one. Pass either.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
-from stdyer._input import Tissue
+from stdyer._input import Guide, Tissue
 from stdyer._mixture import one_hot
 from stdyer._tree import Tree
 from stdyer._utils import Array
@@ -30,10 +30,17 @@ class Prediction:
         """Each unit's column."""
         return self.probabilities.argmax(axis=1)
 
-    def of_rows(self, tissue: Tissue) -> "Prediction":
-        """For the rows of the user's table that these units of `tissue` stand for."""
-        names = ("probabilities", "confidence", "embedding", "splits")
-        return replace(self, **{name: tissue.of_rows(getattr(self, name)) for name in names})
+    def of_rows(self, tissue: Tissue, guide: Guide | None = None) -> "Prediction":
+        """For the rows of the user's table that these units of `tissue` stand for, and to which `guide` refers."""
+        if tissue.pools is None:
+            return self
+        units, labels = tissue.pools.copy(), self.labels
+        if guide is not None:
+            # A bin whose label lost the vote in its square follows a square that has the label.
+            outvoted = np.flatnonzero((guide.codes >= 0) & (guide.codes != labels[units]))
+            units[outvoted] = self.probabilities.argmax(axis=0)[guide.codes[outvoted]]
+        taken = {name: getattr(self, name)[units] for name in ("probabilities", "confidence", "splits")}
+        return replace(self, embedding=self.embedding[tissue.pools], **taken)
 
     def cut(self, tree: Tree, n_domains: int, columns: Array | None = None) -> "Prediction":
         """The cut into `n_domains`, with its nodes in these `columns`; by default from the largest down."""

@@ -20,6 +20,8 @@ class RefineConfig(Config):
     n_voters: int = 6
     # A smaller neighbourhood than this means fine structures, which the neighbours must not outvote.
     full_vote_neighbors: int = 18
+    # The further votes of a unit that is sure of itself. They hold a border, but do not save a stray.
+    sure_votes: float = 4.0
     mlp_layers: tuple[int, ...] = (64, 64, 64)
     mlp_iterations: int = 200
     mlp_units: int = 50_000
@@ -36,7 +38,8 @@ def refine(method: Refinement, probabilities: Array, graph: Graph, config: Refin
         def vote(rows: slice) -> None:
             voters = graph.neighbors[rows, : config.n_voters]
             weight = say * (voters >= 0).sum(axis=1, keepdims=True, dtype=np.float32)
-            refined[rows] = (probabilities[rows] + weight * window_mean(probabilities, voters)) / (1 + weight)
+            own = 1 + say * config.sure_votes * probabilities[rows].max(axis=1, keepdims=True) ** 10
+            refined[rows] = (own * probabilities[rows] + weight * window_mean(probabilities, voters)) / (own + weight)
 
         thread_map(vote, blocks(len(refined)))
     else:

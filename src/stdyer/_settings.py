@@ -177,7 +177,9 @@ class StDyerSettings(Settings):
     attention: bool = True
     fine_pooling: bool = True
     neighbor_weight: float = 0.5
-    rounds: tuple[int, int, int] = (1, 1, 3)
+    steps_per_round: int | None = 20
+    learning_rate: float = 2e-2
+    rounds: tuple[int, int, int] = (1, 1, 2)
     dynamic_graph: DynamicGraph = "random"
     n_core_neighbors: int | None = None
     core_first: bool = False

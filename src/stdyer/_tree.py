@@ -24,7 +24,9 @@ class TreeConfig(Config):
     min_leaves: int = 24
     min_leaf_units: int = 2
     split_units: int = 3000
+    # Each try has a share of the factors, and starts from this many clusters.
     factor_shares: tuple[float, ...] = (0.35, 1.0)
+    n_fine: tuple[int, ...] = (2, 5)
     shrinkage: float = 0.08
 
 
@@ -185,25 +187,22 @@ def _best_split(
     part = views.select(sample := subsample(rows, config.split_units, rng))
     centre = profiles[sample].mean(axis=0)
     best = None
-    for share in config.factor_shares:
+    for share, n_fine in zip(config.factor_shares, config.n_fine, strict=True):
         width = min(max(2, round(share * len(centre))), len(centre))
         points = profiles[sample, :width] - centre[:width]
-        for first in (
-            kmeans(points, 2, rng, 3),
-            merge_clusters(points, kmeans(points, min(5, len(points)), rng, 3), 2),
-        ):
-            memberships = fit_mixture(points, first, 2, shrinkage=config.shrinkage, n_steps=6)
-            weights, biases = tied_gaussians(points, memberships, config.shrinkage).classifier()
-            weights = np.pad(weights[1] - weights[0], (0, len(centre) - width))
-            bias = np.float32(biases[1] - biases[0] - weights @ centre)
-            sides = (profiles[sample] @ weights + bias > 0).astype(int)
-            if np.bincount(sides, minlength=2).min() < config.min_leaf_units:
-                continue
-            # Cohen's kappa between linked units, which is low for speckle.
-            units, slots = np.nonzero(part.links >= 0)
-            apart = (sides[units] != sides[part.links[units, slots]]).sum() / max(1, len(units))
-            together = max(0.05, 1 - apart / (2 * sides.var()))
-            worth = len(rows) * explained_variance(part.own, sides, 2) * together
-            if best is None or worth > best.worth:
-                best = _Split(worth, weights, float(bias))
+        first = merge_clusters(points, kmeans(points, min(n_fine, len(points)), rng, 3), 2)
+        memberships = fit_mixture(points, first, 2, shrinkage=config.shrinkage, n_steps=6)
+        weights, biases = tied_gaussians(points, memberships, config.shrinkage).classifier()
+        weights = np.pad(weights[1] - weights[0], (0, len(centre) - width))
+        bias = np.float32(biases[1] - biases[0] - weights @ centre)
+        sides = (profiles[sample] @ weights + bias > 0).astype(int)
+        if np.bincount(sides, minlength=2).min() < config.min_leaf_units:
+            continue
+        # Cohen's kappa between linked units, which is low for speckle.
+        units, slots = np.nonzero(part.links >= 0)
+        apart = (sides[units] != sides[part.links[units, slots]]).sum() / max(1, len(units))
+        together = max(0.05, 1 - apart / (2 * sides.var()))
+        worth = len(rows) * explained_variance(part.own, sides, 2) * together
+        if best is None or worth > best.worth:
+            best = _Split(worth, weights, float(bias))
     return best

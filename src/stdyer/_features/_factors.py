@@ -81,7 +81,7 @@ def fit_projection(sample: Sample, offsets: Array, n_factors: int) -> Projection
     scores = sample.scores(components, offsets)
 
     # The unit is left out of its own neighbourhood, so that its private noise does not count as agreement.
-    shared = scores.T @ window_mean(scores, sample.neighbors)
+    shared = scores.T @ window_mean(scores.astype(np.float32), sample.neighbors)
     total = scores.T @ scores
     total += (1e-6 * np.trace(total) / len(total) + 1e-12) * np.eye(len(total))
     agreement, directions = scipy.linalg.eigh((shared + shared.T) / 2, total)

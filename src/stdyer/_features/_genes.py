@@ -121,7 +121,13 @@ class GeneReader:
         return values
 
 
-def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int, config: FeatureConfig) -> GeneSpace:
+def fit_genes(
+    matrix: Matrix,
+    rows: sp.csr_array,
+    kind: ValueKind,
+    n_genes: int,
+    config: FeatureConfig,
+) -> GeneSpace:
     """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
     names, repeats = _identities(matrix)
     filled = np.flatnonzero(np.diff(rows.indptr) > 0) if kind.is_expression else np.arange(rows.shape[0])
@@ -179,6 +185,8 @@ def normalise(rows: sp.csr_array, kind: ValueKind, depth: float, *, log: bool = 
 
 
 def _moments(rows: sp.csr_array) -> tuple[Array, Array]:
-    values = rows.data.astype(np.float64)
-    mean, square = (np.bincount(rows.indices, w, rows.shape[1]) / rows.shape[0] for w in (values, values**2))
+    values, shares = rows.data.astype(np.float64), np.full(rows.shape[0], 1 / rows.shape[0])
+    mean, square = (
+        shares @ sp.csr_array((data, rows.indices, rows.indptr), rows.shape) for data in (values, values**2)
+    )
     return mean, np.sqrt((square - mean**2).clip(0))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from stdyer._graph import Graph, positions_among, window_mean
-from stdyer._utils import Array, blocks, group_means, group_rows, subsample
+from stdyer._utils import Array, blocks, group_means, group_rows, subsample, thread_map
 
 from ._batch_effects import Moments
 from ._config import FeatureConfig
@@ -50,7 +50,6 @@ class Sample:
         if reader.kinds.main.is_expression:
             seen = np.diff(values.indptr) > 0
             rows, values = rows[seen], values[seen]
-        values.sort_indices()  # So that sums, and their rounding, do not depend on the order of the genes.
         neighbors = positions_among(rows, len(batches))[graph.neighbors[rows]]
         return cls(values, reader.centre, neighbors, batches[rows], batches.max() + 1, reader.config)
 
@@ -83,8 +82,10 @@ class Sample:
 
     def scores(self, axes: Array, offsets: Array) -> Array:
         """The z-scores, less each batch's `offsets`, along `axes`."""
-        axes = axes.astype(np.float32)
-        return (self.values @ axes - ((offsets + self.centre) @ axes)[self.batches]).astype(np.float64)
+        # In single precision, the rounding would depend on the order of the genes.
+        axes = axes.astype(np.float64)
+        parts = thread_map(lambda rows: self.values[rows] @ axes, blocks(len(self.batches), 2048))
+        return (np.vstack(parts) - ((offsets + self.centre) @ axes)[self.batches]).astype(np.float32).astype(np.float64)
 
     def patterns(self, n: int, known: Array | None = None) -> Array:
         """Up to `n` orthonormal directions, beside the `known` ones, with the most variance in space within batches."""

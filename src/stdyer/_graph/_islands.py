@@ -87,12 +87,14 @@ class Islands:
         thread_map(assign, blocks(len(factors)))
         return sides
 
-    def remove_spill(self, factors: Array, sides: Array) -> None:
-        """Take the islands' signal out of the other units. Transcripts spill over a shore, and would form a ring."""
+    def remove_spill(self, factors: Array, neighbors: Array, sides: Array) -> None:
+        """Take each island's signal out of its neighbours. Transcripts spill over a shore, and would form a ring."""
         gaps = (self.weights * self.contrasts).sum(axis=1)
         for rows in blocks(len(factors)):
+            around = sides[neighbors[rows]] * ((neighbors[rows] >= 0) & (sides[rows, None] == 0))
+            on_shore = np.column_stack([(around == kind + 1).any(axis=1) for kind in range(len(gaps))])
             likeness = (factors[rows] @ self.weights.T + self.biases) / gaps + 0.5
-            factors[rows] -= likeness * (sides[rows, None] == 0) @ self.contrasts
+            factors[rows] -= likeness * on_shore @ self.contrasts
 
 
 @dataclass(frozen=True)

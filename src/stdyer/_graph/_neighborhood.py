@@ -88,7 +88,7 @@ class Graph:
         if not len(islands.biases):
             return self
         sides = islands.sides(factors, self.neighbors)
-        islands.remove_spill(factors, sides)
+        islands.remove_spill(factors, self.neighbors, sides)
         return self.within(sides)
 
     def drop_edges_to(self, dropped: Array) -> None:

@@ -96,7 +96,8 @@ class Space:
         table = np.full((len(units), k), -1, np.int32)
         for code, section in enumerate(self._sections):
             here = self._section_of[units] == code
-            found = section.tree.query(self.coords[units[here]], k + 1, distance_upper_bound=section.max_length)[1]
+            points, bound = self.coords[units[here]], section.max_length
+            found = section.tree.query(points, k + 1, distance_upper_bound=bound, workers=-1)[1]
             table[here] = np.append(section.pool, -1)[found[:, 1:]]
         return table
 

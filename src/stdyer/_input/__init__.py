@@ -3,6 +3,7 @@
 from ._containers import Data, copy_data, get_column, get_labels, get_table
 from ._coordinates import SpatialKey
 from ._elements import fit_affine, place_units, regions_of
+from ._guide import Guide, read_labels
 from ._images import Image, find_images
 from ._layout import Layout, UndeclaredSectionsError, on_tissue, read_groups, read_layout, spread
 from ._matrix import Matrix, Survey
@@ -11,6 +12,7 @@ from ._tissue import Source, Tissue, read_matrix, read_raw, read_tissue
 
 __all__ = [
     "Data",
+    "Guide",
     "Image",
     "Layout",
     "Matrix",
@@ -29,6 +31,7 @@ __all__ = [
     "place_units",
     "pool_bins",
     "read_groups",
+    "read_labels",
     "read_layout",
     "read_matrix",
     "read_raw",

@@ -1,5 +1,6 @@
 """The network of stDyer."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,9 @@ from stdyer.train._data import TrainingSet
 from stdyer.train._runner import Runner
 
 from ._base import Network
+
+_MIN_UNITS = 5000
+_UNITS_PER_DOMAIN = 200
 
 
 class StDyerNetwork(Network):
@@ -38,5 +42,10 @@ class StDyerNetwork(Network):
     def fit(self, data: TrainingSet, partition: Partition, runner: Runner, rng: np.random.Generator) -> None:
         """Run the stages that are left."""
         rounds = range(self.settings.rounds[0] if self.starts_from_embedding else 0, sum(self.settings.rounds))
+        if steps := self.settings.steps_per_round:
+            # The graph is rewired for every training unit, so no more are kept than a round can draw.
+            size = max(steps * self.settings.batch_size, _UNITS_PER_DOMAIN * partition.labels.shape[1], _MIN_UNITS)
+            rows, partition = partition.thinned(size, rng)
+            data = replace(data, units=data.units[rows], candidates=data.candidates[rows])
         plan = self._run(data, rounds, runner, rng, partition=partition)
         plan.enter(2)  # Training that ended in the first stage would leave q(y) without the labels.

@@ -27,8 +27,8 @@ class PartitionConfig(Config):
     wide_scales: tuple[float, ...] = (1, 0.8, 1.25)
     max_window_share: float = 0.1
     # A wider view must keep this share of the explained variance, and leave at most this share of the borders.
-    min_explained: float = 0.76
-    max_border: float = 0.85
+    min_explained: float = 0.73
+    max_border: float = 0.75
     min_border: float = 0.01
     wide_say: float = 0.5
 

@@ -24,12 +24,28 @@ _NEIGHBORS_SAY = 4.0
 class Partition:
     """Soft `labels` from the best mixtures, and the `votes` of all of them; both are training units by domains.
 
-    `repeats` says how often a pass of training draws each unit.
+    `repeats` says how often a pass of training draws each unit. In a guided fit, the user's labels are `known`, and
+    `typical` lists the units in the kinds of tissue that have labels.
     """
 
     labels: Array
     votes: Array
     repeats: Array | int = 1
+    known: Array | None = None
+    typical: Array | None = None
+
+    def balanced(self, small_share: float) -> "Partition":
+        """Units of a tiny domain are drawn more often, or most batches would have none."""
+        labels, small = self.labels.argmax(axis=1), small_share * len(self.labels) / self.labels.shape[1]
+        return replace(self, repeats=np.ceil(np.sqrt(small / np.bincount(labels)[labels])).astype(int))
+
+    def thinned(self, size: int, rng: np.random.Generator) -> tuple[Array, "Partition"]:
+        """About `size` of the rows, in which small domains are kept whole, and the partition of those."""
+        chances = np.broadcast_to(self.repeats, len(self.labels)) * size / len(self.labels)
+        rows = np.flatnonzero(rng.random(len(chances)) < chances)
+        known = None if self.known is None else self.known[rows]
+        repeats = np.ceil(chances[rows] / max(1, size / len(chances)) - 1e-6).astype(int)
+        return rows, Partition(self.labels[rows], self.votes[rows], repeats, known)
 
     def sharpened(self, own: Array, around: Array) -> "Partition":
         """With each unit on a border given to the side that its `own` factors resemble.
@@ -39,7 +55,10 @@ class Partition:
         """
         weights, biases = replace(tied_gaussians(own, self.labels, 0.05), shares=np.ones(1)).classifier()
         prior = _NEIGHBORS_SAY * np.log(0.85 * around + 0.15 * self.labels + 0.01)
-        return replace(self, labels=_keeping_domains(softmax(own @ weights.T + biases + prior, axis=1), self.labels))
+        labels = _keeping_domains(softmax(own @ weights.T + biases + prior, axis=1), self.labels)
+        return replace(
+            self, labels=labels if self.known is None else np.where(self.known[:, None], self.labels, labels)
+        )
 
 
 def cluster_factors(views: Views, n_domains: int, rng: np.random.Generator) -> Partition:
@@ -64,11 +83,7 @@ def cluster_factors(views: Views, n_domains: int, rng: np.random.Generator) -> P
         partition.labels[core], partition.votes[core] = fitted.labels, fitted.votes
     if views.is_wide:
         partition = _redraw_borders(views, partition)
-    small = config.small_share * len(views.own) / n_domains
-    # Units of a tiny domain are drawn more often, or most batches would have none.
-    labels = partition.labels.argmax(axis=1)
-    repeats = np.ceil(np.sqrt(small / np.bincount(labels)[labels])).astype(int)
-    return Partition(partition.labels, partition.votes, repeats)
+    return partition.balanced(config.small_share)
 
 
 def fit_candidate(views: Views, recipe: Recipe, n_domains: int, rng: np.random.Generator) -> Array:

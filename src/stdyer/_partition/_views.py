@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from stdyer._features import Features
 from stdyer._graph import Graph, WideMean, nearest_among, order_along_layers, positions_among, window_mean, with_self
 from stdyer._mixture import one_hot, tied_gaussians
-from stdyer._utils import Array, blocks, cross_count, group_means
+from stdyer._utils import Array, blocks, cross_count, group_means, thread_map
 
 from ._config import PartitionConfig
 
@@ -59,10 +59,13 @@ class Views:
         """The views of the ascending `units`, whose wider circles of neighbours are `candidates`."""
         factors, smooth = features.factors, graph.smooth(features.factors)
         coords = graph.layout.coords if graph.space is None else graph.space.coords
-        contrast = [
-            ((smooth[candidates[b]] - smooth[units[b], None]) ** 2).sum(axis=2) for b in blocks(len(units), 2048)
-        ]
-        along = order_along_layers(coords, units, candidates, np.concatenate(contrast), config.elongation)
+
+        def contrast(rows: slice) -> Array:
+            steps = smooth.take(candidates[rows], axis=0) - smooth[units[rows], None]
+            return np.einsum("ijk,ijk->ij", steps, steps)
+
+        contrasts = np.concatenate(thread_map(contrast, blocks(len(units), 1024)))
+        along = order_along_layers(coords, units, candidates, contrasts, config.elongation)
         windows = [with_self(units, along[:, : max(1, round(scale * graph.width))]) for scale in config.scales]
         centre = factors[units].mean(axis=0)
         return cls(

@@ -1,7 +1,8 @@
 """A result in the user's data: writing it without losing their work, and reading it after they have edited it."""
 
+from ._edits import read_guide
 from ._fields import check_target, clear_for, get_record, has_border_distance, is_markers, result_layout, write_result
-from ._names import Names, category_colors, is_current, likeliest, stamp, written_colors
+from ._names import Names, category_colors, is_current, likeliest, stamp, stored_colors, written_colors
 
 __all__ = [
     "Names",
@@ -13,8 +14,10 @@ __all__ = [
     "is_current",
     "is_markers",
     "likeliest",
+    "read_guide",
     "result_layout",
     "stamp",
+    "stored_colors",
     "write_result",
     "written_colors",
 ]

@@ -68,7 +68,7 @@ class Names:
             raise ValueError(
                 f"{self.moved.sum()} units of {np.array(self.categories)[edited].tolist()} in `obs[{key!r}]` were "
                 "labelled by hand, and the model would not give them these labels. Domains can be renamed and merged, "
-                "but not split or redrawn."
+                f"but after splitting or redrawing them, fit again with `labels_key={key!r}`."
             )
 
     def earlier(self, then: Array) -> list[str | None]:

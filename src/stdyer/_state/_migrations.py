@@ -75,6 +75,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
         "refinement": {
             "n_voters": 6,
             "full_vote_neighbors": 18,
+            "sure_votes": 0.0,
             "mlp_layers": [100],
             "mlp_iterations": 1000,
             "mlp_units": 50_000,
@@ -97,6 +98,7 @@ def _from_1(old: Arrays) -> dict[str, Any]:
         "n_outputs": len(new["outputs"]),
         "features.batches.uncertainty": np.zeros(len(new["features.batches.means"])),
         **_tree_above(new["confidence.means"], new["features.projection.agreement"] ** 0.75),
+        "names": np.arange(len(new["outputs"])).astype(str),
         "neighborhood.width": 0.0,
         **dict.fromkeys(("islands.weights", "islands.contrasts"), new["confidence.means"][:0]),
         "islands.biases": np.zeros(0, np.float32),

@@ -56,6 +56,7 @@ SCHEMA = {
     "tree.means": "float nodes factors",
     "tree.gains": "float nodes",
     "outputs": "int domains",
+    "names": "text domains",
     "colors": "text domains",
 }
 # Groups whose members depend on the method: the weights, and the columns of two tables.

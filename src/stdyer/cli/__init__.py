@@ -32,6 +32,7 @@ def run(
     source: Annotated[Path, typer.Argument(metavar="INPUT", exists=True, help="An .h5ad file or a .zarr store.")],
     output: Annotated[Path, _option("A copy of the input with the results: .h5ad or .zarr.", "--output", "-o")],
     n_domains: Annotated[int | None, _option("The number of domains. By default it is chosen.")] = None,
+    labels_key: Annotated[str | None, _option("A column with your own labels for some units, to learn from.")] = None,
     method: Annotated[str, typer.Option(help="stdyer or srdgn.")] = "stdyer",
     layer: Annotated[str | None, _option("Read this layer, and not X.")] = None,
     use_rep: Annotated[str | None, _option("Read this entry of obsm or column of obs, and not the expression.")] = None,
@@ -69,6 +70,7 @@ def run(
         st.tl.spatial_domains(
             store.data,
             n_domains,
+            labels_key=labels_key,
             method=method,  # type: ignore[arg-type]
             layer=layer,
             use_rep=use_rep,

@@ -19,12 +19,12 @@ from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from stdyer import _state
-from stdyer._input import Source, SpatialKey, Tissue, read_tissue
+from stdyer._input import Source, SpatialKey, Tissue, read_tissue, spread
 from stdyer._log import silenced
 from stdyer._networks import network_type
 from stdyer._pipeline import Pipeline, check_task
 from stdyer._prediction import Prediction
-from stdyer._results import likeliest
+from stdyer._results import likeliest, read_guide
 from stdyer._settings import Settings
 from stdyer._utils import Array, Seed, check_count
 from stdyer.module import DomainModule
@@ -97,6 +97,7 @@ class DomainModel(BaseModelClass):
         cls,
         adata: AnnData,
         *,
+        labels_key: str | None = None,
         layer: str | None = None,
         use_rep: str | None = None,
         spatial_key: SpatialKey = "spatial",
@@ -108,8 +109,12 @@ class DomainModel(BaseModelClass):
     ) -> None:
         """Check `adata`, and register where its inputs are. See :func:`stdyer.tl.spatial_domains` for the options."""
         arguments = cls._get_setup_method_args(**locals())
-        source = read_tissue(adata, Source(**arguments["setup_args"])).source
-        manager = AnnDataManager(fields=fields_of(source, adata), setup_method_args=arguments)
+        tissue = read_tissue(
+            adata, Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, stack)
+        )
+        if labels_key is not None:
+            read_guide(adata, labels_key, tissue.rows)
+        manager = AnnDataManager(fields=fields_of(tissue.source, adata, labels_key), setup_method_args=arguments)
         with silenced("scvi"):
             manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
@@ -152,13 +157,14 @@ class DomainModel(BaseModelClass):
             settings = settings.with_epochs(max_epochs)
         runner = Runner(accelerator, devices, num_nodes, strategy, progress, dict(plan_kwargs or {}), trainer_kwargs)
         network = network_type(self.method)(settings, self._module_cls, self._training_plan_cls)
-        pipeline, prepared, prediction = Pipeline.fit(
-            self._tissue(None), self._n_domains, network, runner, np.random.default_rng(self._rng)
-        )
+        tissue, labels_key = self._tissue(None), self._manager().registry["setup_args"].get("labels_key")
+        guide = None if labels_key is None else read_guide(self.adata, labels_key, tissue.rows)
+        rng = np.random.default_rng(self._rng)
+        pipeline, prepared, prediction = Pipeline.fit(tissue, self._n_domains, network, runner, rng, guide)
         self._adopt(pipeline)
         tissue = prepared.features.tissue
         self.train_indices_ = np.flatnonzero(np.isin(tissue.units(np.arange(tissue.n_rows)), prepared.units))
-        self.trainer, self._predicted = runner.trainer, (self.adata_manager, tissue, prediction)
+        self.trainer, self._predicted = runner.trainer, (self.adata_manager, tissue, prediction.of_rows(tissue, guide))
 
     @property
     def pipeline(self) -> Pipeline:
@@ -179,6 +185,11 @@ class DomainModel(BaseModelClass):
         return self._n_domains if self._pipeline is None else len(self._pipeline.outputs)
 
     @property
+    def domain_names(self) -> list[str]:
+        """The name of each domain that :meth:`predict` numbers: the user's own, after a guided fit."""
+        return self.pipeline.names.tolist()
+
+    @property
     def n_domains_evidence(self) -> pd.DataFrame | None:
         """The score of each candidate, if the number of domains was chosen."""
         return None if self._pipeline is None else self._pipeline.evidence
@@ -189,7 +200,7 @@ class DomainModel(BaseModelClass):
         return f"{type(self).__name__} model with {self.settings}{super().summary_string}"
 
     def predict(self, adata: AnnData | None = None, indices: Indices = None, *, soft: bool = False) -> Array:
-        """The domain of each unit, numbered from the largest; or, if `soft`, units by domains of probabilities."""
+        """The domain of each unit, as a position in `domain_names`; or, if `soft`, the probability of each."""
         probabilities = self._predict(adata, indices, "probabilities")
         return probabilities if soft else likeliest(probabilities, -1)
 
@@ -274,7 +285,9 @@ class DomainModel(BaseModelClass):
             adata = ad.read_h5ad(_anndata_path(dir_path, prefix))
         if adata is not None:
             adata = adata.copy() if adata.is_view else adata
-            kind.setup_anndata(adata, **registry["setup_args"])
+            # New data need not have the labels that the model was guided by.
+            unlabelled = {} if registry["setup_args"].get("labels_key") in adata.obs else {"labels_key": None}
+            kind.setup_anndata(adata, **registry["setup_args"] | unlabelled)
 
         # The data need not be enough for a fit, so the number is set afterwards.
         model = kind(adata, n_domains=None, **json.loads(str(arrays.get("scvi.init", "{}"))))
@@ -344,9 +357,14 @@ class DomainModel(BaseModelClass):
         predicted = self._predicted
         if adata is not None or predicted is None or predicted[0] is not self.adata_manager:
             graph, features = self.pipeline.transform(self._tissue(adata))
-            predicted = self.adata_manager, features.tissue, self.pipeline.predict(graph, features)
+            predicted = (
+                self.adata_manager,
+                features.tissue,
+                self.pipeline.predict(graph, features).of_rows(features.tissue),
+            )
             self._predicted = predicted if adata is None else self._predicted
-        return predicted[1].spread(getattr(predicted[2], name), 0)[self._rows(adata, indices)]
+        _, tissue, prediction = predicted
+        return spread(getattr(prediction, name), tissue.rows, tissue.n_rows, 0)[self._rows(adata, indices)]
 
 
 def _anndata_path(folder: Folder, prefix: str | None) -> Path:

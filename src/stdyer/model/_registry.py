@@ -52,7 +52,7 @@ class _ExpressionField(LayerField):
         return self.register_field(adata_target)
 
 
-def fields_of(source: Source, adata: AnnData) -> list[BaseAnnDataField]:
+def fields_of(source: Source, adata: AnnData, labels_key: str | None) -> list[BaseAnnDataField]:
     """The fields that register what `source` names. None of them changes the user's values."""
     if isinstance(source.spatial_key, str):
         fields = [ObsmField("spatial", source.spatial_key, correct_data_format=False)]
@@ -64,6 +64,8 @@ def fields_of(source: Source, adata: AnnData) -> list[BaseAnnDataField]:
         fields.append(_ColumnField("representation", source.use_rep))
     else:
         fields.append(ObsmField("representation", source.use_rep, correct_data_format=False))
+    if labels_key is not None:
+        fields.append(_ColumnField("labels", labels_key))
     return fields + [_GroupField(key, getattr(source, name)) for name, key in _GROUPS.items() if getattr(source, name)]
 
 

@@ -1,13 +1,15 @@
 """Another level of the tree."""
 
 import numpy as np
+import pandas as pd
 
 from stdyer._colors import related_colors
 from stdyer._diagnostics import recount
 from stdyer._input import Data, copy_data, get_table
 from stdyer._log import logger
 from stdyer._results import category_colors, check_target
-from stdyer._utils import check_count
+from stdyer._tree import Tree
+from stdyer._utils import Array, check_count
 
 from ._record import Fitted, write_prediction
 
@@ -44,7 +46,7 @@ def cut_domains(
     Returns
     -------
     The copy if `copy`, else `None`. It writes the fields of :func:`spatial_domains`. The parts of a domain get shades
-    of its colour.
+    of its colour. After a guided fit, they are called "L5,0" and "L5,1", and a joined domain "L5+L6".
 
     Examples
     --------
@@ -69,6 +71,9 @@ def cut_domains(
     node_colors = [current[code] for code in fitted.codes]
     colors = related_colors(node_colors, tree.cut(len(node_colors)), tree.cut(n_domains), tree.shares)
     names = [f"{fitted.prefix}{column}" for column in range(n_domains)]
+    if fitted.is_guided:
+        node_names = [[*fitted.names.categories, "?"][code] for code in fitted.codes]
+        names = list(_related_names(node_names, tree, n_domains)[np.argsort(prediction.columns)])
     record = record | {
         "params": record["params"] | {"n_domains": n_domains},
         "domains": np.array(names),
@@ -82,3 +87,12 @@ def cut_domains(
     write_prediction(get_table(result, table_key), key_added, prediction, rows, record, rest)
     logger.info(f"added {n_domains} domains as obs[{key_added!r}]")
     return result if copy else None
+
+
+def _related_names(names: list[str], tree: Tree, n_domains: int) -> Array:
+    """For each node of the cut into `n_domains`, from the `names` of the nodes of another cut."""
+    sources = pd.Series(np.array(names)[tree.cut(len(names))]).groupby(tree.cut(n_domains))
+    joined = sources.agg(lambda own: "+".join(name for name in dict.fromkeys(names) if name in set(own)))
+    while (repeated := joined.duplicated(keep=False)).any():
+        joined = joined.where(~repeated, joined + "," + joined.groupby(joined).cumcount().astype(str))
+    return joined.to_numpy(str)

@@ -12,12 +12,22 @@ from stdyer import _state
 from stdyer._colors import further_colors
 from stdyer._diagnostics import diagnose, report
 from stdyer._features import Features
-from stdyer._input import Data, Matrix, Source, Tissue, UndeclaredSectionsError, get_column, read_tissue, spread
+from stdyer._input import (
+    Data,
+    Matrix,
+    Source,
+    Tissue,
+    UndeclaredSectionsError,
+    get_column,
+    get_labels,
+    read_tissue,
+    spread,
+)
 from stdyer._keys import Keys
 from stdyer._mixture import one_hot
 from stdyer._pipeline import Pipeline
 from stdyer._prediction import Prediction
-from stdyer._results import Names, get_record, write_result
+from stdyer._results import Names, category_colors, get_record, stored_colors, write_result
 from stdyer._tree import Tree
 from stdyer._utils import Array
 from stdyer.train._runner import Runner
@@ -50,6 +60,15 @@ def new_record(
         "model": _state.encode(pipeline),
     }
     return record if pipeline.evidence is None else record | {"n_domains_evidence": pipeline.evidence}
+
+
+def guide_colors(adata: AnnData, labels_key: str, pipeline: Pipeline) -> list[str]:
+    """The colours of a guided fit: the user's own for their names, if they have any."""
+    if not stored_colors(adata, labels_key):
+        return pipeline.colors.tolist()
+    own = dict(zip(map(str, get_labels(adata, labels_key).categories), category_colors(adata, labels_key), strict=True))
+    spare = further_colors(list(own.values()))
+    return [own[name] if name in own else next(spare) for name in pipeline.names]
 
 
 def write_prediction(
@@ -115,6 +134,11 @@ class Fitted:
         return self.record["params"].get("restrict_to")
 
     @property
+    def is_guided(self) -> bool:
+        """Whether its model learnt the user's names."""
+        return "labels_key" in self.record["params"]
+
+    @property
     def prefix(self) -> str:
         """What the numbers of its domains begin with."""
         return "" if self.restriction is None else str(self.restriction["prefix"])
@@ -157,6 +181,8 @@ class Fitted:
 
     def check_one_fit(self, key: str, rows: Array, nodes: Array, batches: Array) -> None:
         """Refuse labels unless the model's `nodes` for these `rows` bear them out, in each of their `batches`."""
+        if self.is_guided and not self.record["params"].get("transferred"):
+            return  # Its labels also follow the places of the user's, which the model does not hold.
         codes, holders = self.names.unit_columns[rows], self.tree.cut(min(len(self.columns), self.tree.n_fitted))
         known = codes <= self.columns.max()
         # Fine splits may shift when the data is cropped, so only the fitted domains are compared.

@@ -11,11 +11,11 @@ from stdyer._keys import Keys
 from stdyer._log import logger
 from stdyer._networks import network_type
 from stdyer._pipeline import Pipeline
-from stdyer._results import check_target
+from stdyer._results import check_target, read_guide
 from stdyer._utils import Seed
 from stdyer.train._runner import Runner
 
-from ._record import new_record, write_prediction
+from ._record import guide_colors, new_record, write_prediction
 from ._restriction import Rest, RestrictTo, read_restriction
 
 
@@ -23,6 +23,7 @@ def spatial_domains(
     data: Data,
     n_domains: int | None = None,
     *,
+    labels_key: str | None = None,
     method: Literal["stdyer", "srdgn"] = "stdyer",
     layer: str | None = None,
     use_rep: str | None = None,
@@ -52,6 +53,10 @@ def spatial_domains(
     n_domains
         The number of domains, from 2 to 200. By default it is chosen from the data, and is 1 if there is no spatial
         structure. :func:`cut_domains` gives other numbers afterwards.
+    labels_key
+        A column of `obs` with your own labels for some units, and missing values elsewhere. The domains take these
+        names, and labelled units keep their labels. A larger `n_domains` finds further domains freely. If it is the
+        column of a result that you edited, the edits spread to units like them, and the rest stays.
     method
         "stdyer" (:class:`~stdyer.model.StDyer`) or "srdgn" (:class:`~stdyer.model.SRDGN`).
     layer
@@ -100,9 +105,10 @@ def spatial_domains(
     The copy if `copy`, else `None`. With `key_added="domain"`, it writes:
 
     `obs["domain"]`
-        A categorical of strings, numbered from "0" for the largest domain. Missing where `in_tissue == 0`.
+        A categorical of strings, numbered from "0" for the largest domain, or with the names in `labels_key`.
+        Missing where `in_tissue == 0`.
     `obs["domain_confidence"]`
-        float32, from 0 to 1.
+        float32, from 0 to 1. It is 1 only for the units that you labelled.
     `obsm["X_domain"]`
         float32, the embedding.
     `obsm["domain_probabilities"]`
@@ -138,14 +144,17 @@ def spatial_domains(
             params["restrict_to"]["prefix"],
         )
     logger.info(f"finding domains in {tissue.n_units} units of {len(tissue.layout.section_names)} section(s)")
-    pipeline, prepared, prediction = Pipeline.fit(tissue, n_domains, network, runner, np.random.default_rng(rng))
+    guide = None if labels_key is None else read_guide(table, labels_key, tissue.rows)
+    pipeline, prepared, prediction = Pipeline.fit(tissue, n_domains, network, runner, np.random.default_rng(rng), guide)
     features = prepared.features
     del prepared
-    names = [f"{prefix}{number}" for number in range(len(pipeline.outputs))]
-    record = new_record(pipeline, features, prediction, names, pipeline.colors.tolist(), **params)
+    names, colors = [f"{prefix}{name}" for name in pipeline.names], pipeline.colors.tolist()
+    if labels_key is not None:
+        params["labels_key"], colors = labels_key, guide_colors(table, labels_key, pipeline)
+    record = new_record(pipeline, features, prediction, names, colors, **params)
 
     result = copy_data(data, table_key) if copy else data
-    prediction = prediction.of_rows(features.tissue)
+    prediction = prediction.of_rows(features.tissue, guide)
     write_prediction(get_table(result, table_key), key_added, prediction, tissue.rows, record, rest)
     keys = Keys(key_added)
     logger.info(

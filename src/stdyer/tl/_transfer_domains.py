@@ -1,13 +1,21 @@
 """Labelling new sections with a fitted model."""
 
 import os
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from stdyer import _state
 from stdyer._colors import further_colors
-from stdyer._input import Data, Source, SpatialKey, copy_data, get_table, read_tissue
+from stdyer._input import (
+    Data,
+    Source,
+    SpatialKey,
+    copy_data,
+    get_table,
+    read_tissue,
+)
 from stdyer._log import logger
 from stdyer._pipeline import Pipeline
 from stdyer._results import category_colors, check_target, written_colors
@@ -15,7 +23,8 @@ from stdyer._utils import Array
 from stdyer.model import DomainModel
 from stdyer.train._runner import Runner
 
-from ._record import Fitted, new_record, write_prediction
+from ._annotation import is_annotation, learn_annotation
+from ._record import Fitted, guide_colors, new_record, write_prediction
 from ._restriction import Rest, read_restriction
 
 
@@ -37,7 +46,7 @@ def transfer_domains(
     accelerator: str = "auto",
     copy: bool = False,
 ) -> Data | None:
-    """Label new sections with the domains of an earlier fit, without training.
+    """Label new sections with the domains of an earlier fit, without training, or with a reference's annotation.
 
     Genes are matched by name, and at least half of the model's must be present. Each new batch is corrected as
     the fitted ones were. Tissue that is unlike every reference domain gets a low confidence.
@@ -47,9 +56,10 @@ def transfer_domains(
     query
         The data to label.
     reference
-        Data on which :func:`spatial_domains` was run, a trained model, or the folder of a saved one.
+        Data on which :func:`spatial_domains` was run, a trained model, or the folder of a saved one. Or data that has
+        only an annotation, which is then learnt first; those of the keys below that it has apply to it too.
     key
-        The name of the reference's result.
+        The name of the reference's result, or the column with its annotation.
     layer, spatial_key, library_key, batch_key, connectivity_key, stack, table_key
         Where the query's inputs are, as in :func:`spatial_domains`.
     use_rep
@@ -79,32 +89,32 @@ def transfer_domains(
     3
     """
     key_added = key_added or key
+    source = Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, bool(stack))
+    table = get_table(query, table_key)
+    check_target(table, key_added, [use_rep, spatial_key, library_key, batch_key])
+    params: dict[str, Any] = {"transferred": True}
     if isinstance(reference, DomainModel | str | os.PathLike):
         if isinstance(reference, DomainModel):
             pipeline = reference.pipeline
         else:
             pipeline = _state.decode(_state.read_arrays(reference), Runner(accelerator, 1).device)
         columns, restriction = pipeline.tree.domains[: len(pipeline.outputs)], None
-        names, colors = [str(column) for column in range(len(columns))], pipeline.colors.tolist()
+        names, colors = pipeline.names.tolist(), pipeline.colors.tolist()
+    elif is_annotation(labelled := get_table(reference, reference_table_key), key):
+        tissue = read_tissue(query, source, table_key)
+        pipeline = learn_annotation(reference, reference_table_key, key, tissue, Runner(accelerator, 1))
+        columns, restriction, params["labels_key"] = pipeline.tree.domains[: len(pipeline.outputs)], None, key
+        names, colors = pipeline.names.tolist(), guide_colors(labelled, key, pipeline)
     else:
-        labelled = get_table(reference, reference_table_key)
         fitted = Fitted.read(labelled, key)
         pipeline, restriction = fitted.pipeline(accelerator), fitted.restriction
         _check_reference(fitted, pipeline, reference, key, reference_table_key)
         columns, names, colors = _name_nodes(fitted, category_colors(labelled, key))
+        params |= {"labels_key": fitted.record["params"]["labels_key"]} if fitted.is_guided else {}
 
-    source = Source(
-        layer=layer,
-        use_rep=use_rep or pipeline.source.use_rep,
-        spatial_key=spatial_key,
-        library_key=library_key,
-        batch_key=batch_key,
-        connectivity_key=connectivity_key,
-        stack=bool(stack),
-    )
-    check_target(get_table(query, table_key), key_added, [source.use_rep, spatial_key, library_key, batch_key])
-    table, tissue = get_table(query, table_key), read_tissue(query, source, table_key)
-    params: dict[str, Any] = {"transferred": True}
+    source = replace(source, use_rep=use_rep or pipeline.source.use_rep)
+    check_target(table, key_added, [source.use_rep])
+    tissue = read_tissue(query, source, table_key)
     rest = None
     if restriction is not None:
         if restriction["key"] not in table.obs.columns:
