@@ -16,16 +16,19 @@ import stdyer as st
 HORMONES = ["INS", "GCG", "SST", "CHGA", "SCGN", "PCSK2", "PPY"]
 
 
+def endocrine_cells(adata: ad.AnnData) -> np.ndarray:
+    totals = np.ravel(adata.X.sum(axis=1))
+    return (np.ravel(adata[:, HORMONES].X.sum(axis=1)) > 0.3 * totals) & (totals >= 10)
+
+
 def fit(folder: Path, job: tuple[int, int]) -> dict[str, Any]:
     asked, seed = job
     adata = ad.read_h5ad(folder / "xenium_pancreas.h5ad")
-    totals = np.ravel(adata.X.sum(axis=1))
-    endocrine = (np.ravel(adata[:, HORMONES].X.sum(axis=1)) > 0.3 * totals) & (totals >= 10)
     st.tl.spatial_domains(adata, asked or None, rng=seed, progress=False)
     st.tl.svg_ig(adata, max_units=50)
     labels, top = adata.obs["domain"], adata.uns["svg_ig"]["names"]
     islets = [name for name in labels.cat.categories if set(top[name][:3]) & set(HORMONES)]
-    f1 = f1_score(endocrine, labels.isin(islets))
+    f1 = f1_score(endocrine_cells(adata), labels.isin(islets))
     return {"asked": asked, "n_domains": labels.nunique(), "islet_f1": f1, "labels": labels}
 
 

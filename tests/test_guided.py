@@ -62,7 +62,8 @@ def test_place_tells_apart_what_expression_cannot():
 def test_one_name_may_cover_several_kinds_of_tissue():
     adata = st.datasets.simulate(2000, 6, n_genes=80)
     adata.obs["wanted"] = adata.obs["truth"].astype(str).replace(dict.fromkeys(["D0", "D2", "D5"], "other"))
-    draw(adata).obs["drawn"] = adata.obs["wanted"].where(adata.obs["drawn"].notna())
+    draw(adata)
+    adata.obs["drawn"] = adata.obs["wanted"].where(adata.obs["drawn"].notna())
     assert (guided(adata) == adata.obs["wanted"]).mean() > 0.9
 
 
@@ -169,7 +170,7 @@ def test_summed_bins_keep_their_own_labels():
     dtype=strategy.sampled_from([object, "category", "string"]),
 )
 def test_every_way_of_saving_no_label_is_read_alike(blank, dtype):
-    adata = ad.AnnData(obs=pd.DataFrame({"a": ["L10", blank, " L2", "L2"]}, list("wxyz"), dtype))
+    adata = ad.AnnData(obs=pd.DataFrame({"a": ["L10", blank, " L2", "L2"]}, list("wxyz"), dtype=dtype))
     adata.obs["b"] = [10.0, np.nan, 2.0, 2.0]
     assert list(read_labels(adata, "a", "key", np.arange(4)).astype(object)) == ["L10", np.nan, "L2", "L2"]
     assert list(read_labels(adata, "b", "key", np.arange(4)).categories) == ["2", "10"]

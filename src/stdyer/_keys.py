@@ -20,6 +20,11 @@ class Keys:
         return f"{self.labels}_border_distance"
 
     @property
+    def instance(self) -> str:
+        """In `obs`."""
+        return f"{self.labels}_instance"
+
+    @property
     def embedding(self) -> str:
         """In `obsm`."""
         return f"X_{self.labels}"

@@ -2,7 +2,7 @@
 
 from ._batch_effects import BatchConfig
 from ._config import FeatureConfig
-from ._expression import Expression, holds_expression
+from ._expression import Expression, holds_expression, read_feature
 from ._genes import GeneSpace, fit_genes
 from ._inputs import FactorInputs, GeneInputs, Inputs
 from ._model import FeatureModel, Features
@@ -21,5 +21,6 @@ __all__ = [
     "Kinds",
     "fit_genes",
     "holds_expression",
+    "read_feature",
     "recognise",
 ]

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
+from anndata import AnnData
 
-from stdyer._input import Matrix, Survey
+from stdyer._input import Layout, Matrix, Survey, get_column, get_labels, read_matrix, read_raw, spread
 from stdyer._utils import Array, group_means, subsample
 
 from ._genes import normalise
@@ -71,3 +73,17 @@ class Expression:
 
         totals, detected = sum(self.matrix.map_chunks(visit), np.zeros((2, 1, 1)))
         return np.bincount(groups + 1, minlength=n_groups + 1)[1:], totals, detected
+
+
+def read_feature(table: AnnData, name: str, layer: str | None, layout: Layout, argument: str) -> Array | pd.Categorical:
+    """A column of `obs`, or else the normalised and logged expression of a gene, for every row."""
+    if name in table.obs.columns:
+        column = get_column(table, name, argument)
+        is_number = pd.api.types.is_numeric_dtype(column)
+        return column.to_numpy(float, na_value=np.nan) if is_number else get_labels(table, name)
+    in_raw = name not in table.var_names and table.raw is not None and name in table.raw.var_names
+    if name not in table.var_names and not in_raw:
+        raise KeyError(f"`{argument}={name!r}` is neither a gene nor in `obs`, which holds {list(table.obs.columns)}.")
+    matrix, rows = read_raw(table) if in_raw else read_matrix(table, layer, None), np.flatnonzero(layout.sections >= 0)
+    values = Expression.of(matrix.select(rows), layout.sections[rows]).values(np.flatnonzero(matrix.genes == name)[:1])
+    return spread(values.toarray().ravel(), rows, table.n_obs, np.nan)

@@ -9,6 +9,18 @@ from anndata import AnnData
 from spatialdata import SpatialData
 
 Data: TypeAlias = AnnData | SpatialData
+# What stands for no label once a column has passed through text, a spreadsheet, scANVI or scikit-learn.
+NO_LABEL = {"", "nan", "none", "na", "n/a", "#n/a", "<na>", "-1", "unknown", "unlabeled", "unlabelled", "unassigned"}
+
+
+def positions(wanted: object, names: list[str], argument: str) -> list[int]:
+    """Where the `wanted` names stand among `names`; all of them by default."""
+    if wanted is None:
+        return list(range(len(names)))
+    chosen = [str(name) for name in np.atleast_1d(np.asarray(wanted))]
+    if not chosen or not set(chosen) <= set(names):
+        raise KeyError(f"`{argument}` must be some of {names}, but is {chosen}.")
+    return [names.index(name) for name in chosen]
 
 
 def lookup(mapping: Mapping[str, Any], key: str, argument: str, place: str) -> Any:

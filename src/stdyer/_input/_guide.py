@@ -11,11 +11,8 @@ from stdyer._log import logger
 from stdyer._settings import MAX_DOMAINS
 from stdyer._utils import Array, group_means
 
-from ._containers import get_column
+from ._containers import NO_LABEL, get_column
 from ._tissue import Tissue
-
-# What stands for no label once a column has passed through text, a spreadsheet, scANVI or scikit-learn.
-_NO_LABEL = {"", "nan", "none", "na", "n/a", "#n/a", "<na>", "-1", "unknown", "unlabeled", "unlabelled", "unassigned"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def read_labels(adata: AnnData, key: str, argument: str, rows: Array) -> pd.Cate
     labels = pd.Categorical(column)[rows].remove_unused_categories()
     # Missing values turn a column of whole numbers into floats.
     texts = [str(int(c) if isinstance(c, float) and c.is_integer() else c).strip() for c in labels.categories]
-    names = [text for text in dict.fromkeys(texts) if text.lower() not in _NO_LABEL]
+    names = [text for text in dict.fromkeys(texts) if text.lower() not in NO_LABEL]
     names = names if isinstance(column.dtype, pd.CategoricalDtype) else natsorted(names)
     if not 1 <= len(names) <= MAX_DOMAINS:
         raise ValueError(

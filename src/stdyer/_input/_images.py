@@ -40,7 +40,7 @@ def find_images(data: Data, table: AnnData, layout: Layout, section: int) -> lis
     key = layout.spatial_key
     if key != DEFAULT_KEY and (DEFAULT_KEY in table.obsm or isinstance(table.uns.get(str(key)), pd.DataFrame)):
         return []
-    library = _library(table, layout, section, rows)
+    library = find_library(table, layout, section, rows)
     for size in ("hires", "lowres"):
         if size in library.get("images", {}):
             scale = 1 / library.get("scalefactors", {}).get(f"tissue_{size}_scalef", 1)
@@ -48,7 +48,7 @@ def find_images(data: Data, table: AnnData, layout: Layout, section: int) -> lis
     return []
 
 
-def _library(table: AnnData, layout: Layout, section: int, rows: Array) -> dict[str, Any]:
+def find_library(table: AnnData, layout: Layout, section: int, rows: Array) -> dict[str, Any]:
     """The entry that the section's name, or any column that is constant on it, names; or the only one."""
     entries = table.uns.get("spatial")
     # CELLxGENE keeps the flag `is_single` among the libraries.

@@ -13,7 +13,7 @@ from sklearn.decomposition import PCA
 
 from stdyer._utils import Array, group_means, group_rows, subsample
 
-from ._containers import get_column
+from ._containers import NO_LABEL, get_column
 from ._matrix import Matrix
 
 # Only where neither geometry nor expression can tell does a column's name count.
@@ -117,7 +117,14 @@ class Probe:
         """Each column that could name sections, as codes in their order of appearance."""
         names = [name for name in self._table.obs.columns if not str(name).startswith("_scvi")]
         columns = {name: get_column(self._table, name, "obs").iloc[self._rows[self._units]] for name in names}
-        return {name: codes for name, column in columns.items() if (codes := self._codes(column)) is not None}
+        groupings = {name: codes for name, column in columns.items() if (codes := self._codes(column)) is not None}
+        # Labels that were drawn on some units lie among those without, which makes neither a section.
+        drawn = {name for name in groupings if NO_LABEL & {str(v).strip().lower() for v in columns[name].unique()}}
+        return {name: codes for name, codes in groupings.items() if name not in drawn or self._is_section(name, codes)}
+
+    def _is_section(self, name: str, groups: Array) -> bool:
+        """Whether the name says so, or the units of different groups collide, as those of one section cannot."""
+        return bool(_SAMPLE_LIKE.fullmatch(str(name))) or self._own_collisions(groups) < 0.25
 
     @staticmethod
     def _codes(column: pd.Series) -> Array | None:
@@ -146,7 +153,7 @@ class Probe:
                 return False
         if not self._overlap(groups):
             return False
-        if self._own_collisions(groups) < 0.25 or _SAMPLE_LIKE.fullmatch(str(name)):
+        if self._is_section(name, groups):
             return True
         if self._keep_apart or self._matrix is None or self._separation(groups) > _MAX_SAMPLE_EFFECT:
             return False

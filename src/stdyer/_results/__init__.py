@@ -1,7 +1,7 @@
 """A result in the user's data: writing it without losing their work, and reading it after they have edited it."""
 
 from ._edits import read_guide
-from ._fields import check_target, clear_for, get_record, has_border_distance, is_markers, result_layout, write_result
+from ._fields import check_target, clear_for, get_record, is_markers, result_layout, write_derived, write_result
 from ._names import Names, category_colors, is_current, likeliest, stamp, stored_colors, written_colors
 
 __all__ = [
@@ -10,7 +10,6 @@ __all__ = [
     "check_target",
     "clear_for",
     "get_record",
-    "has_border_distance",
     "is_current",
     "is_markers",
     "likeliest",
@@ -18,6 +17,7 @@ __all__ = [
     "result_layout",
     "stamp",
     "stored_colors",
+    "write_derived",
     "write_result",
     "written_colors",
 ]

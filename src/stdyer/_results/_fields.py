@@ -15,7 +15,7 @@ from stdyer._keys import Keys
 from stdyer._log import warn
 from stdyer._utils import Array
 
-from ._names import Names, as_written, category_colors, likeliest, written_colors
+from ._names import Names, as_written, category_colors, likeliest, stamp, written_colors
 
 # Entries of `uns` that other functions look for under just these names.
 _RESERVED = ("spatial", "spatialdata_attrs", "log1p")
@@ -72,10 +72,10 @@ def write_result(
     adata.uns[keys.colors] = record["colors"].copy()
 
     # What was derived from the earlier domains no longer describes these.
-    if keys.border_distance in adata.obs and has_border_distance(adata, keys):
-        del adata.obs[keys.border_distance]
-    for name in (keys.dendrogram, keys.border_distance):
+    for name in [name for name in adata.obs.columns if _made_from(adata, name) == key]:
+        del adata.obs[name]
         adata.uns.pop(name, None)
+    adata.uns.pop(keys.dendrogram, None)
     for name, entry in list(adata.uns.items()):
         if is_markers(entry) and entry["params"]["groupby"] == key:
             del adata.uns[name]
@@ -111,10 +111,19 @@ def is_markers(entry: Any) -> bool:
     return isinstance(params, dict) and params.get("method") == "integrated_gradients"
 
 
-def has_border_distance(adata: AnnData, keys: Keys) -> bool:
-    """Whether the distances are those of `domain_shapes`. Release 0.1.0 left no note, but always wrote float32."""
-    name = keys.border_distance
-    return name in adata.obs and (name in adata.uns or get_column(adata, name, "key").dtype == np.float32)
+def write_derived(adata: AnnData, name: str, values: Any, key: str, **notes: str) -> None:
+    """Write a column that was measured on the labels under `key`, and note that in `uns`."""
+    clear_for(adata, name, lambda name: [("obs", name), ("uns", name)], _made_from(adata, name) is not None)
+    adata.obs[name], adata.uns[name] = values, {"made_from": stamp(adata, key)} | notes
+
+
+def _made_from(adata: AnnData, name: Any) -> str | None:
+    """The labels from which a column was measured. Release 0.1.0 left no note, but its distances were float32."""
+    note, suffix = adata.uns.get(name), Keys("").border_distance
+    if isinstance(note, dict) and "made_from" in note and not is_markers(note):
+        return note["made_from"]["key"]
+    is_old = name in adata.obs and str(name).endswith(suffix) and get_column(adata, name, "key").dtype == np.float32
+    return name.removesuffix(suffix) if is_old else None
 
 
 def get_record(adata: AnnData, key: str) -> dict[str, Any]:

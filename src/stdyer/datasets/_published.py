@@ -1,6 +1,7 @@
 """Published data, downloaded once and checked against its checksum."""
 
 import json
+import warnings
 from pathlib import Path
 
 import anndata as ad
@@ -16,6 +17,7 @@ from matplotlib.image import imread
 _HOST = "https://raw.githubusercontent.com"
 _OSMFISH = "linnarsson-lab/osmFISH_celltype_analysis/54d52fb20e900fe754cda52e82ceb934b41cf386"
 _BASS = "zhengli09/BASS-Analysis/81dfe7353093823eed68f403d9c4033031b73de4"
+_SPICY = "SydneyBioX/spicyR/80db1daf0ff953ff4957901511ea04b0383bbf00"
 _MUSCLE = "mckellardw/scMuscle/052c04c83e82350166f1e02a1dbc80372a18a6a7/visium_data/Vis5A_2dpi"
 
 # The name in the cache, the path on the host, and the SHA-256.
@@ -23,6 +25,10 @@ _FILES = {
     "osmFISH_SScortex_mouse_all_cells.loom": (
         f"{_OSMFISH}/osmFISH_SScortex_mouse_all_cells.loom",
         "6153b56b300280e0cbd2eb45377eea4a5e85606bed739c96eb02feee5f53bc63",
+    ),
+    "diabetesData.rda": (
+        f"{_SPICY}/data/diabetesData.rda",
+        "352e7cfd559394361fe276e6d2cf52890296dfbdd978729a8e7c9b732b9f8df9",
     ),
     "starmap_mpfc.RData": (
         f"{_BASS}/data/starmap_mpfc.RData",
@@ -105,6 +111,26 @@ def starmap_mpfc() -> ad.AnnData:
     adata = ad.concat(sections, label="section", index_unique="_")
     adata.obs["cell_type"] = adata.obs["cell_type"].astype("category")
     return adata
+
+
+def diabetes() -> ad.AnnData:
+    """Human pancreas in type 1 diabetes by imaging mass cytometry: 253,777 typed cells, 120 images, 12 donors.
+
+    The data and the cell types are by :cite:t:`damond2019`, in the subset that comes with spicyR.
+
+    Returns
+    -------
+    No expression, so pass `use_rep="cell_type"`. Positions in µm in `obsm["spatial"]`, and in `obs` the `section`,
+    `donor`, `condition`, `cell_type`, and the `part` of the pancreas.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Missing constructor for R class")
+        published = rdata.read_rda(_fetch("diabetesData.rda"))["diabetesData"].colData.listData
+    names = {"section": "imageID", "donor": "case", "condition": "stage", "cell_type": "cellType", "part": "part"}
+    obs = pd.DataFrame({name: pd.Categorical(published[theirs]) for name, theirs in names.items()})
+    obs = obs.apply(lambda column: column.cat.rename_categories(str)).set_axis(published["imageCellID"].astype(object))
+    obs["microns_per_unit"] = np.float32(1)
+    return ad.AnnData(obs=obs, obsm={"spatial": np.column_stack([published["x"], published["y"]])})
 
 
 def visium_muscle() -> ad.AnnData:

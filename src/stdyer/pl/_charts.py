@@ -3,10 +3,13 @@
 from typing import Literal
 
 import numpy as np
+import pandas as pd
+from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from stdyer._input import Data, get_labels, get_table
+from stdyer._colors import domain_colors
+from stdyer._input import Data, Layout, get_labels, get_table, read_groups
 from stdyer._results import category_colors, get_record, result_layout
 from stdyer._utils import Array, cross_count
 
@@ -19,11 +22,13 @@ def composition(
     data: Data,
     *,
     key: str = "domain",
+    condition_key: str | None = None,
+    sample_key: str | None = None,
     library_key: str | Literal[False] | None = None,
     table_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the share of each domain in each section.
+    """Draw the share of each domain in each section, or in the donors of each condition.
 
     Parameters
     ----------
@@ -31,6 +36,10 @@ def composition(
         An AnnData or a SpatialData.
     key
         The column of `obs` with the domains.
+    condition_key
+        The column of `obs` with the conditions. Each donor is then a point, and a dash marks their mean.
+    sample_key
+        The column of `obs` with the donors. By default the sections.
     library_key
         The column of `obs` with a bar for each group. By default the sections of the fit.
     table_key
@@ -40,7 +49,9 @@ def composition(
     """
     table = get_table(data, table_key)
     labels = get_labels(table, key)
-    layout = result_layout(data, key, None, library_key, table_key)
+    layout = result_layout(data, key, None, sample_key or library_key, table_key)
+    if condition_key is not None:
+        return _by_condition(table, labels, layout, condition_key, ax)
     counts = cross_count(layout.sections, labels.codes, (len(layout.section_names), len(labels.categories)))
     shares = counts / np.array([[len(rows)] for rows in layout.rows()])
     colors = category_colors(table, key, layout)
@@ -54,6 +65,30 @@ def composition(
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right", "left"]].set_visible(False)
     add_legend(axes, list(labels.categories), colors, key)
+    return axes
+
+
+def _by_condition(table: AnnData, labels: pd.Categorical, samples: Layout, condition_key: str, ax: Axes | None) -> Axes:
+    rows = np.flatnonzero(samples.sections >= 0)
+    conditions, names = read_groups(table, condition_key, "condition_key", rows)
+    n_domains, colors = len(labels.categories), domain_colors(None, np.zeros(0, int), len(names))
+    (axes,) = panels(ax, 1, 1, (1.2 + n_domains * (0.2 + 0.2 * len(names)), 3.2), extra_width=1.5)
+    for code, color in enumerate(colors):
+        own = rows[conditions == code]
+        counts = cross_count(samples.sections[own], labels.codes[own], (len(samples.section_names), n_domains))
+        shares = counts[counts.any(axis=1)] / counts[counts.any(axis=1)].sum(axis=1, keepdims=True)
+        width = 0.75 / len(names)
+        x = np.arange(n_domains) + width * (code - (len(names) - 1) / 2)
+        spread = 0.5 * width * ((np.arange(len(shares))[:, None] + 0.5) / len(shares) - 0.5)
+        axes.scatter(x + spread, shares, s=14, color=color, linewidth=0, clip_on=False)
+        axes.hlines(shares.mean(axis=0), x - 0.42 * width, x + 0.42 * width, color=color, linewidth=1.2)
+    longest = max(len(str(name)) for name in labels.categories)
+    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if longest > 6 else {}
+    axes.set_xticks(range(n_domains), labels.categories, parse_math=False, **slant)  # type: ignore[arg-type]
+    axes.set(ylabel="share of the donor's units", ylim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.spines[["top", "right"]].set_visible(False)
+    add_legend(axes, names, colors, condition_key)
     return axes
 
 

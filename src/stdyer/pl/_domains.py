@@ -13,7 +13,7 @@ from matplotlib.colors import Normalize, to_rgba_array
 from scipy.optimize import linear_sum_assignment
 
 from stdyer._colors import further_colors
-from stdyer._input import Data, SpatialKey, find_images, get_column, get_labels, get_table
+from stdyer._input import Data, SpatialKey, find_images, get_column, get_labels, get_table, positions
 from stdyer._keys import Keys
 from stdyer._results import category_colors, is_current, result_layout
 from stdyer._utils import Array, cross_count
@@ -117,16 +117,6 @@ def domains(
         else:
             add_colorbar(beside, coloring.key, coloring.title)
     return axes[0] if n_panels == 1 else axes
-
-
-def positions(wanted: object, names: list[str], argument: str) -> list[int]:
-    """Where the `wanted` names stand among `names`; all of them by default."""
-    if wanted is None:
-        return list(range(len(names)))
-    chosen = [str(name) for name in np.atleast_1d(np.asarray(wanted))]
-    if not chosen or not set(chosen) <= set(names):
-        raise KeyError(f"`{argument}` must be some of {names}, but is {chosen}.")
-    return [names.index(name) for name in chosen]
 
 
 def by_category(title: str, labels: pd.Categorical, palette: list[str], shown: Sequence[int]) -> _Coloring:

@@ -9,12 +9,12 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
 from stdyer._features import Expression
-from stdyer._input import Data, get_labels, get_table, read_matrix, read_raw
+from stdyer._input import Data, get_labels, get_table, positions, read_matrix, read_raw
 from stdyer._keys import Keys
 from stdyer._results import Names, category_colors, result_layout
 from stdyer._utils import Array, check_count
 
-from ._domains import by_category, positions
+from ._domains import by_category
 from ._drawing import AxesLike, Canvas, add_colorbar, panel_size, panels
 
 

@@ -9,11 +9,12 @@ from spatialdata import SpatialData, sanitize_name
 from spatialdata.models import ShapesModel
 from spatialdata.transformations import Affine, BaseTransformation, Identity
 
-from stdyer._input import Data, Layout, SpatialKey, fit_affine, get_labels, get_table, read_layout, regions_of
+from stdyer._input import Data, Layout, SpatialKey, fit_affine, get_table, read_layout, regions_of
 from stdyer._keys import Keys
-from stdyer._outlines import outline
-from stdyer._results import category_colors, clear_for, has_border_distance, result_layout, stamp
+from stdyer._results import category_colors, write_derived
 from stdyer._utils import Array
+
+from ._sections import Labelled
 
 
 def domain_shapes(
@@ -59,16 +60,15 @@ def domain_shapes(
     """
     if shapes_added is not None and not isinstance(data, SpatialData):
         raise ValueError("`shapes_added` adds an element to a SpatialData, but this is an AnnData.")
-    table = get_table(data, table_key)
-    labels = get_labels(table, key)
-    layout = result_layout(data, key, spatial_key, library_key, table_key)
+    labelled = Labelled.read(data, key, None, spatial_key, library_key, table_key)
+    table, labels, layout = labelled.table, labelled.labels, labelled.layout
     colors = category_colors(table, key, layout)
     distances = np.full(table.n_obs, np.nan, np.float32)
     records = []
-    for section, rows in zip(layout.section_names, layout.rows(), strict=True):
+    for section, (rows, mosaic) in zip(layout.section_names, labelled.mosaics(), strict=True):
         codes = labels.codes[rows]
-        outlines, distances[rows] = outline(layout.coords[rows, :2], codes, include_tissue_edge)
-        for code, shape in outlines.items():
+        for code, shape in mosaic.shapes().items():
+            distances[rows[codes == code]] = mosaic.distances(np.flatnonzero(codes == code), code, include_tissue_edge)
             name = str(labels.categories[code])
             records.append(
                 {
@@ -96,9 +96,7 @@ def domain_shapes(
                 elements[name] = ShapesModel.parse(own, transformations=frames[position])
         for name, element in elements.items():
             data.shapes[name] = element
-    name = Keys(key).border_distance
-    clear_for(table, name, lambda name: [("obs", name), ("uns", name)], has_border_distance(table, Keys(key)))
-    table.obs[name], table.uns[name] = distances, {"made_from": stamp(table, key)}
+    write_derived(table, Keys(key).border_distance, distances, key, unit="coordinate units")
     return shapes
 
 
