@@ -19,6 +19,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -176,6 +177,20 @@ def downstream(adata: ad.AnnData, result: dict[str, float]) -> None:
         np.ravel(draw(adata))[0].figure.savefig("plot.png", dpi=200)
     with measured(result, "shapes"):
         st.tl.domain_shapes(adata)
+    for name, function in {
+        "instances": st.tl.domain_instances,
+        "contacts": st.tl.domain_contacts,
+        "distance": partial(st.tl.distance_to_domain, domain="0"),
+        "cut": partial(st.tl.cut_domains, n_domains=20),
+        "report": partial(st.io.write_report, path="report.html"),
+    }.items():
+        with measured(result, name):
+            function(adata)
+    result["report_mb"] = Path("report.html").stat().st_size / 1e6
+    if adata.obs["section"].nunique() > 3:
+        adata.obs["group"] = adata.obs["section"].cat.codes % 2
+        with measured(result, "compare"):
+            st.tl.compare_domains(adata, "group", sample_key="section")
     with measured(result, "metrics"):
         st.metrics.evaluate(adata)
 
@@ -210,7 +225,7 @@ def main() -> None:
     arguments.add_argument("--tools", nargs="+", default=["stdyer", *TOOLS[-4:]], choices=TOOLS)
     arguments.add_argument("--cap", type=float, default=300, help="seconds that one run may take")
     arguments.add_argument("--accelerator", default="cpu")
-    arguments.add_argument("--downstream", action="store_true", help="time svg_ig, the plot, outlines and metrics too")
+    arguments.add_argument("--downstream", action="store_true", help="time what follows a fit too")
     args = arguments.parse_args()
     for name in args.inputs:
         with TemporaryDirectory() as scratch:

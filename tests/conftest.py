@@ -1,9 +1,14 @@
+import signal
+import sys
+import warnings
+
 import matplotlib
 import pytest
 from helpers import DATA, QUICK, SEED
 from hypothesis import settings
 
 import stdyer as st
+from stdyer import cli
 
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
@@ -62,3 +67,18 @@ def published(real, monkeypatch):
 @pytest.fixture
 def log(capsys):
     return lambda: capsys.readouterr().err
+
+
+@pytest.fixture
+def stdyer(monkeypatch, tmp_path):
+    """Runs the command line in this process, and returns its exit status or message."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stdyer", *map(str, arguments)])
+        with warnings.catch_warnings(action="always"), pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code
+
+    return call

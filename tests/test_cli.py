@@ -1,7 +1,6 @@
 import errno
 import os
 import resource
-import signal
 import sys
 
 import anndata as ad
@@ -11,23 +10,7 @@ import spatialdata as sd
 from helpers import ari, as_spatialdata, others_may_warn, run
 
 import stdyer as st
-from stdyer import cli
 from stdyer.cli import _stores
-
-
-@pytest.fixture
-def stdyer(monkeypatch, tmp_path):
-    """Runs the command line in this process, and returns its exit status or message."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["stdyer", *map(str, arguments)])
-        with others_may_warn(), pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code
-
-    return call
 
 
 def write(adata, path):
@@ -138,7 +121,7 @@ def test_under_torchrun_one_rank_writes(adata, tmp_path):
     arguments = ["run", "in.h5ad", "-o", "out.h5ad", "--n-domains=4", "--accelerator=cpu"]
     done = run(*launcher, "--master-port=29617", "-m", "stdyer", *arguments, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Wrote out.h5ad") == 1
+    assert done.stderr.count("Wrote out.h5ad") == 1
     assert ari(adata.obs["truth"], read(tmp_path / "out.h5ad").obs["domain"]) > 0.85
 
 
@@ -151,4 +134,4 @@ def test_help_imports_nothing_heavy():
 def test_demo(stdyer, tmp_path, capsys):
     assert stdyer("demo") == 0
     assert (tmp_path / "stdyer-demo.png").stat().st_size > 50_000
-    assert "simulated domains: 0.9" in capsys.readouterr().out
+    assert "simulated domains: 0.9" in capsys.readouterr().err

@@ -1,5 +1,7 @@
+import anndata as ad
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import domains, keys
 from matplotlib.colors import to_rgb, to_rgba_array
@@ -64,7 +66,9 @@ def test_fifty_touching_domains_differ_clearly():
 def test_large_sections_are_drawn_as_pixels():
     adata = st.datasets.simulate(50_000, 2, n_genes=10, depth=2)
     adata.uns["truth_colors"] = ["red", "blue"]
-    pixels = st.pl.domains(adata, key="truth").images[0].get_array()
+    ax = st.pl.domains(adata, key="truth")
+    ax.figure.canvas.draw()
+    pixels = ax.images[0].get_array() / 255
     for rows, color in ((pixels[20:100], "red"), (pixels[-100:-20], "blue")):
         assert (rows[..., :3] == to_rgb(color)).all(axis=2).mean() > 0.9
 
@@ -77,3 +81,27 @@ def test_spots_lie_on_their_image(published):
     x, y = (image.get_transform() - ax.transData).inverted().transform(adata.obsm["spatial"]).astype(int).T
     brightness = np.asarray(image.get_array())[..., 1]
     assert brightness[y, x].mean() < np.median(brightness) - 0.1
+
+
+def test_a_zoomed_map_of_many_units_stays_sharp():
+    points = np.mgrid[:400, :400].reshape(2, -1).T.astype(float)
+    adata = ad.AnnData(obs=pd.DataFrame({"domain": points.sum(axis=1) % 2}).rename(index=str), obsm={"spatial": points})
+    ax = st.pl.domains(adata, palette=["black", "white"], crop=(9.5, 13.5, 9.5, 13.5))
+    ax.figure.canvas.draw()
+    pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1]
+    x, y = ax.transData.transform([(10.4, 10.4), (10.6, 10.4), (10.6, 10.6)]).astype(int).T
+    assert pixels[y, x, 0].tolist() == [0, 255, 0]
+
+
+def test_genes_palettes_and_aligned_annotations():
+    adata = st.datasets.simulate(200, 3, n_sections=5, n_genes=30)
+    options = {"key": "truth", "library_key": "section"}
+    axes = st.pl.domains(adata, truth_key="truth", palette={"D1": "red"}, n_columns=3, **options).reshape(2, 5)
+    for own, truth in axes.T:
+        first, second = own.get_subplotspec(), truth.get_subplotspec()
+        assert (second.colspan, second.rowspan[0]) == (first.colspan, first.rowspan[0] + 1)
+    colors = axes[0, 0].collections[0].get_facecolor()
+    assert list((colors == [1, 0, 0, 1]).all(axis=1)) == list(adata.obs["truth"][:200] == "D1")
+    gene = adata.var_names[adata.var["marker_of"] == "D2"][0]
+    green = st.pl.domains(adata, color=gene, sections="S0", **options).collections[0].get_facecolor()[:, 1]
+    assert pd.Series(green).groupby(adata.obs["truth"][:200].to_numpy(), observed=True).mean().idxmax() == "D2"

@@ -67,6 +67,24 @@ def check(data, tissue, coords=None, n_images=None, rows=slice(None)):
         assert len(st.pl.domains(data).images) == n_images
 
 
+def check_read(folder, tissue, microns_per_pixel, n_images=0):
+    """`io.read` gives the units, their scale, and outlines in the image's pixels that come back as the same labels."""
+    adata = st.io.read(folder)
+    st.tl.spatial_domains(adata, 4, **QUICK)
+    assert ari(tissue.obs["truth"], adata.obs["domain"]) > 0.85
+    assert len(st.pl.domains(adata).images) == n_images
+    found, side = st.tl.domain_instances(adata), SIDE * PITCH * (microns_per_pixel or 1)
+    assert set(found["unit"]) == {"µm" if microns_per_pixel else "coordinate units"}
+    assert found["area"].sum() == pytest.approx(side**2, rel=0.15)
+    st.io.write_labels(adata, folder / "domains.geojson")
+    assert shapely.from_geojson((folder / "domains.geojson").read_text()).bounds[2] == pytest.approx(
+        SIDE * PITCH, abs=PITCH
+    )
+    assert list(adata.obs[st.io.read_labels(adata, folder / "domains.geojson")]) == list(adata.obs["domain"])
+    with others_may_warn():
+        adata.write_h5ad(folder / "copy.h5ad")
+
+
 @pytest.mark.parametrize("options", [{}, {"cells_labels": False}, {"cells_as_circles": True}], ids=str)
 def test_xenium(tissue, tmp_path, options):
     microns, ids = tissue.obsm["spatial"] * 0.2125, np.arange(1, tissue.n_obs + 1)
@@ -91,6 +109,8 @@ def test_xenium(tissue, tmp_path, options):
     check(sdata, tissue)
     st.tl.domain_shapes(sdata, shapes_added="outlines")
     assert sd.get_extent(sdata["outlines"])["x"][1] == pytest.approx(SIDE * PITCH, abs=2 * PITCH)
+    if not options:
+        check_read(tmp_path, tissue, 0.2125)
 
 
 @pytest.fixture
@@ -128,6 +148,7 @@ def test_cosmx(tissue, cosmx):
     adata = read(sq.read.nanostring, cosmx, **files)
     check(adata, tissue, n_images=0)
     assert adata.uns["domain"]["params"]["spatial_key"] == "spatial_fov"
+    check_read(cosmx, tissue, None)
 
 
 def test_merscope(tissue, tmp_path):
@@ -148,6 +169,7 @@ def test_merscope(tissue, tmp_path):
     check(
         read(sq.read.vizgen, tmp_path, counts_file="cell_by_gene.csv", meta_file="cell_metadata.csv"), tissue, microns
     )
+    check_read(tmp_path, tissue, 0.5)
 
 
 def space_ranger(folder, tissue):
@@ -188,3 +210,8 @@ def test_visium_hd(tissue, tmp_path):
         file.attrs["metadata_json"] = json.dumps({"hd_layout_json": json.dumps({"file_format": "1.0"})})
     sdata = read(spatialdata_io.visium_hd, tmp_path, dataset_id="a", filtered_counts_file=False)
     check(sdata, tissue, n_images=1, rows=bins["in_tissue"].to_numpy(bool))
+    write_10x(folder / "filtered_feature_bc_matrix.h5", tissue, bins.iloc[:, 0])
+    adata = st.io.read(tmp_path)
+    assert (adata.n_obs, list(adata.uns["spatial"])) == (tissue.n_obs, [tmp_path.name])
+    check(adata, tissue, n_images=1, rows=bins["in_tissue"].to_numpy(bool))
+    assert set(st.tl.domain_instances(adata)["unit"]) == {"µm"}

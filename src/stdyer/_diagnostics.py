@@ -61,26 +61,33 @@ def recount(diagnostics: dict[str, Any], labels: Array, names: list[str]) -> dic
 
 def report(diagnostics: dict[str, Any], is_restricted: bool) -> None:
     """Tell the user what they can act on."""
-    batches, domains = diagnostics["batches"], diagnostics["domains"]
+    batches = diagnostics["batches"]
     if (n_off := diagnostics["units"]["off_tissue"]) and not is_restricted:
         logger.info(f"{n_off} units with `in_tissue == 0` are left unlabelled")
     if batches["input_kind"].nunique() > 1:
         kinds = batches.groupby("input_kind")["batch"].agg(lambda own: _some([repr(name) for name in own]))
         logger.info("the values are " + "; ".join(f"{kind} in {own}" for kind, own in kinds.items()))
+    for finding, advice in doubts(diagnostics):
+        warn(f"{finding} {advice}".strip())
+
+
+def doubts(diagnostics: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each finding that needs a look, in plain words, and what a user of the functions can do about it."""
+    batches, domains, found = diagnostics["batches"], diagnostics["domains"], []
     if len(doubtful := batches[batches["trust"] < _DOUBTFUL_TRUST]):
-        warn(
+        finding = (
             f"The batch effect of {_some([repr(name) for name in doubtful['batch']])} cannot be told from biology, as "
-            "there is little variety of tissue in them. Their confidence is lowered. If several were processed "
-            "together, name those groups with `batch_key`."
+            "there is little variety of tissue in them. Their confidence is lowered."
         )
-    for column, problem, advice in (
+        found.append((finding, "If several were processed together, name those groups with `batch_key`."))
+    for column, problem, meaning in (
         ("private_to", "comes almost entirely from", "That is its own biology, or a batch effect: check the markers."),
         ("differs_in", "lacks its usual markers in", "It may be other tissue there: try more domains."),
     ):
-        found = domains[domains[column] != ""]
-        cases = [f"domain {row['domain']} {problem} batch {row[column]!r}" for _, row in found.iterrows()]
-        if cases:
-            warn(f"In this cohort, {_some(cases)}. {advice}")
+        rows = domains[domains[column] != ""] if column in domains else domains[:0]
+        if cases := [f"domain {row['domain']} {problem} batch {row[column]!r}" for _, row in rows.iterrows()]:
+            found.append((f"In this cohort, {_some(cases)}. {meaning}", ""))
+    return found
 
 
 def _some(items: list[str]) -> str:

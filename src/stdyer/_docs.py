@@ -20,6 +20,8 @@ _PARAMETERS = {
     "layout_keys": f"""spatial_key, library_key
         Where the coordinates and the sections are, as in :func:`~stdyer.tl.spatial_domains`. By default, as in the fit.
     {_TABLE_KEY}""",
+    "overwrite": """overwrite
+        Whether to replace an existing file.""",
     "copy": """copy
         Return a changed copy, and leave the data as it is.""",
 }

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# What `io.read` adds: the sections of a cohort, each unit's name in its own file, and its position in the image.
+SECTION_KEY, ID_KEY, PIXELS_KEY = "section", "unit_id", "image_pixels"
+
 
 @dataclass(frozen=True)
 class Keys:

@@ -24,6 +24,12 @@ def typical_spacing(tree: KDTree) -> float:
     return float(np.median(reach) or reach.max() or np.ptp(tree.data, axis=0).max() or 1)
 
 
+def dot_diameter(tree: KDTree) -> float:
+    """At which spots on a grid just touch, and scattered cells overlap a little."""
+    nearest = np.median(tree.query(subsample(tree.data, 2000, np.random.default_rng(0)), [min(2, tree.n)])[0])
+    return float(max(0.95 * nearest, 0.62 * typical_spacing(tree)))
+
+
 @dataclass(frozen=True)
 class Mosaic:
     """The connected pieces of each label in one section, and the edges of their borders.

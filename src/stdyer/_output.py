@@ -22,7 +22,7 @@ def check_output(path: Path, suffixes: tuple[str, ...], overwrite: bool, *others
         if other in real.parents or real in other.parents:
             raise ValueError(f"{path} and {other} lie inside one another. Write somewhere else.")
     if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} already exists. Pass --overwrite to replace it.")
+        raise FileExistsError(f"{path} already exists. Pass `overwrite=True` to replace it.")
     if path.exists() and path.is_dir() != (path.suffix == ".zarr" and is_zarr(path)):
         raise ValueError(f"{path} is a folder but not a zarr store, so it will not be replaced.")
     try:

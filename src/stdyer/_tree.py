@@ -149,6 +149,11 @@ class Tree:
         ends = ends.astype(np.int32 if ends[-1] < 2**31 else np.int64)
         return sp.csc_array((odds, rows, ends), (len(fitted), len(columns))).tocsr()
 
+    def leaves(self, splits: sp.csr_array, n: int) -> Array:
+        """Each unit's node in the cut into `n`: the last one that it went to."""
+        nodes = np.where((splits.data > 0.5) & (splits.indices < n), splits.indices, 0).astype(np.uint8)
+        return sp.csr_array((nodes, splits.indices, splits.indptr), splits.shape).max(axis=1).toarray().ravel()
+
     def recut(self, probabilities: Array, nodes: Array, splits: sp.csr_array, n: int) -> tuple[Array, Array]:
         """From `probabilities` whose columns are these `nodes`, a whole cut: those of the cut into `n`, and its labels.
 
@@ -159,16 +164,14 @@ class Tree:
         masses[nodes] = probabilities.T
         for node in range(len(nodes) - 1, n - 1, -1):
             masses[self.parents[node]] += masses[node]
-        labels = np.zeros(len(probabilities), np.uint8)
-        for node in range(1, n):
+        labels = self.leaves(splits, n)
+        for node in range(len(nodes), n):
             own = slice(*ways.indptr[node : node + 2])
             rows, odds, parent = ways.indices[own], ways.data[own], self.parents[node]
-            labels[rows[odds > 0.5]] = node
-            if node >= len(nodes):
-                sizes = self.sizes(node + 1)
-                np.multiply(masses[parent], np.float32(sizes[node] / sizes[[parent, node]].sum()), out=masses[node])
-                masses[node, rows] = masses[parent, rows] * odds
-                masses[parent] -= masses[node]
+            sizes = self.sizes(node + 1)
+            np.multiply(masses[parent], np.float32(sizes[node] / sizes[[parent, node]].sum()), out=masses[node])
+            masses[node, rows] = masses[parent, rows] * odds
+            masses[parent] -= masses[node]
         masses = masses[:n]
         # Cuts must nest, so where another node would be likelier, the unit's own one is raised to match it.
         most = masses.max(axis=0)

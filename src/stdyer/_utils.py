@@ -81,6 +81,12 @@ def cross_count(first: Array, second: Array, shape: tuple[int, int]) -> Array:
     return np.bincount(pairs, minlength=np.prod(shape, dtype=int)).reshape(shape)
 
 
+def varying(codes: Array, groups: Array) -> Array:
+    """The groups within which the `codes` differ."""
+    counts = cross_count(groups, codes, (int(groups.max()) + 1, int(codes.max()) + 1))
+    return np.flatnonzero((counts > 0).sum(axis=1) > 1)
+
+
 def check_count(name: str, value: object, low: int, high: float = np.inf) -> None:
     """Refuse anything but a whole number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:

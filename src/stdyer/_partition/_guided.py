@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -118,11 +117,13 @@ def _spread_labels(
     examples = _examples(codes, config.max_examples, rng)
     targets, held = one_hot(codes[examples], n_domains), 1e3 * one_hot(codes + 1, n_domains + 1)[:, 1:]
 
-    def settle(points: Array, start: Array, prior: Array, n_steps: int, **options: Any) -> Array:
+    def settle(
+        points: Array, start: Array, prior: Array, n_steps: int, prior_power: float, evidence: float = 1
+    ) -> Array:
         """The last step is not held to the labels, so that it shows where the mixture disagrees with them."""
-        mixture = partial(fit_mixture, points, shrinkage=config.shrinkage, **options)
-        settled = mixture(softmax(start + held, axis=1), n_domains, prior=prior + held, n_steps=n_steps - 1)
-        return mixture(settled, n_domains, prior=prior, n_steps=1)
+        mixture = partial(fit_mixture, shrinkage=config.shrinkage, prior_power=prior_power, evidence=evidence)
+        settled = mixture(points, softmax(start + held, axis=1), n_domains, prior=prior + held, n_steps=n_steps - 1)
+        return mixture(points, settled, n_domains, prior=prior, n_steps=1)
 
     odds = config.sharpness * regress(examples, targets - 1 / n_domains, by_place=False)
     mixtures = thread_map(lambda points: settle(points, 2 * odds, odds / 4, prior_power=1.5, n_steps=8), spaces)

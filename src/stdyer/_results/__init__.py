@@ -1,7 +1,17 @@
 """A result in the user's data: writing it without losing their work, and reading it after they have edited it."""
 
 from ._edits import read_guide
-from ._fields import check_target, clear_for, get_record, is_markers, result_layout, write_derived, write_result
+from ._fields import (
+    check_target,
+    clear_for,
+    current_markers,
+    fit_record,
+    get_record,
+    is_markers,
+    result_layout,
+    write_derived,
+    write_result,
+)
 from ._names import Names, category_colors, is_current, likeliest, stamp, stored_colors, written_colors
 
 __all__ = [
@@ -9,6 +19,8 @@ __all__ = [
     "category_colors",
     "check_target",
     "clear_for",
+    "current_markers",
+    "fit_record",
     "get_record",
     "is_current",
     "is_markers",

@@ -126,6 +126,20 @@ def _made_from(adata: AnnData, name: Any) -> str | None:
     return name.removesuffix(suffix) if is_old else None
 
 
+def fit_record(adata: AnnData, key: str) -> dict[str, Any] | None:
+    """What a fit stored in `uns[key]`, if the labels are a fit's."""
+    return adata.uns[key] if _is_record(adata.uns.get(key)) else None
+
+
+def current_markers(adata: AnnData, key: str) -> dict[int, Array]:
+    """The genes that `svg_ig` ranked for each category, if the domains are still the same."""
+    for entry in adata.uns.values():
+        if is_markers(entry) and entry["params"]["groupby"] == key and "names" in entry.get("made_from", {}):
+            then = Names.of(adata, key).earlier(np.array(list(entry["made_from"]["names"]), dtype=str))
+            return {code: entry["names"][name] for code, name in enumerate(then) if name in entry["names"].dtype.names}
+    return {}
+
+
 def get_record(adata: AnnData, key: str) -> dict[str, Any]:
     """What a fit stored in `uns[key]`."""
     if _is_record(adata.uns.get(key)):

@@ -1,5 +1,6 @@
 """The command line. Heavy modules are imported inside the commands, so that `--help` answers at once."""
 
+import json
 import signal
 import sys
 import warnings
@@ -8,150 +9,279 @@ from typing import Annotated, Any
 
 import typer
 
-from stdyer._keys import Keys
+import stdyer as st
 from stdyer._output import check_output, staged
 
-app = typer.Typer(
-    help="Find spatial domains in spatial transcriptomics.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+from . import _options as o
+from ._options import option
+from ._outputs import FIGURES, Outputs, save_figure, summarise
 
-_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
-_Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _option(description: str, *names: str) -> Any:
-    return typer.Option(*names, help=description, show_default=False)
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(st.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _main(version: Annotated[bool, option("Print the version.", "--version", callback=_print_version)] = False) -> None:
+    """Find spatial domains in spatial transcriptomics."""
 
 
 @app.command()
 def run(
-    source: Annotated[Path, typer.Argument(metavar="INPUT", exists=True, help="An .h5ad file or a .zarr store.")],
-    output: Annotated[Path, _option("A copy of the input with the results: .h5ad or .zarr.", "--output", "-o")],
-    n_domains: Annotated[int | None, _option("The number of domains. By default it is chosen.")] = None,
-    labels_key: Annotated[str | None, _option("A column with your own labels for some units, to learn from.")] = None,
+    inputs: o.Inputs,
+    output: o.Output,
+    n_domains: Annotated[int | None, option("The number of domains. By default it is chosen.")] = None,
+    samples: o.Samples = None,
+    labels: Annotated[Path | None, option("Learn from labels in a .csv or .geojson file.", exists=True)] = None,
+    labels_column: Annotated[str | None, option("The column of that file with the labels.")] = None,
+    labels_section: Annotated[str | None, option("The section that it describes, in a cohort.")] = None,
+    skip_unknown: Annotated[bool, option("Pass over its names that match no unit.", "--skip-unknown")] = False,
+    labels_key: Annotated[str | None, option("Learn from the labels in this column of obs.")] = None,
+    restrict_to: Annotated[list[str] | None, option("Fit only inside COLUMN=LABEL. May be repeated.")] = None,
     method: Annotated[str, typer.Option(help="stdyer or srdgn.")] = "stdyer",
-    layer: Annotated[str | None, _option("Read this layer, and not X.")] = None,
-    use_rep: Annotated[str | None, _option("Read this entry of obsm or column of obs, and not the expression.")] = None,
-    spatial_key: Annotated[str, typer.Option(help="The entry of obsm with the coordinates.")] = "spatial",
-    library_key: Annotated[str | None, _option("The column that names the sections, or False for one.")] = None,
-    batch_key: Annotated[str | None, _option("The column of batches, or False. By default the sections.")] = None,
-    stack: Annotated[bool, _option("Link consecutive, aligned sections.", "--stack")] = False,
-    table_key: Annotated[str | None, _option("The table of a SpatialData store that has several.")] = None,
-    n_neighbors: Annotated[int | None, _option("Neighbours of each unit. By default it is chosen.")] = None,
-    radius: Annotated[float | None, _option("Use all neighbours within this distance.")] = None,
+    preset: Annotated[str | None, option("paper, for the settings of the method's paper.")] = None,
+    setting: Annotated[list[str] | None, option("Any other setting, as NAME=VALUE. May be repeated.")] = None,
+    layer: o.Layer = None,
+    use_rep: o.UseRep = None,
+    spatial_key: o.SpatialKey = "spatial",
+    library_key: o.LibraryKey = None,
+    batch_key: o.BatchKey = None,
+    connectivity_key: o.ConnectivityKey = None,
+    stack: o.Stack = False,
+    table_key: o.TableKey = None,
+    n_neighbors: Annotated[int | None, option("Neighbours of each unit. By default it is chosen.")] = None,
+    radius: Annotated[float | None, option("Use all neighbours within this distance.")] = None,
     key_added: Annotated[str, typer.Option(help="The name of the result.")] = "domain",
-    markers: Annotated[bool, _option("Also rank each domain's marker genes.", "--markers")] = False,
-    plot: Annotated[Path | None, _option("Save a figure: .png, .pdf or .svg.")] = None,
-    seed: _Seed = 0,
-    accelerator: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    devices: Annotated[int | None, _option("Devices on each node. By default one, or those of torchrun.")] = None,
+    markers: o.Markers = False,
+    table: o.Table = None,
+    marker_table: o.MarkerTable = None,
+    plot: o.Plot = None,
+    report: o.Report = None,
+    microns_per_unit: o.Microns = None,
+    seed: o.Seed = 0,
+    accelerator: o.Accelerator = "auto",
+    devices: Annotated[int | None, option("Devices on each node. By default one, or those of torchrun.")] = None,
     num_nodes: Annotated[int, typer.Option(help="Nodes of a SLURM job.")] = 1,
-    overwrite: _Overwrite = False,
+    strategy: Annotated[str | None, option("How several devices are launched: ddp or ddp_spawn.")] = None,
+    overwrite: o.Overwrite = False,
 ) -> None:
-    """Find the domains of a file, and write a copy that holds them."""
-    check_output(output, (".h5ad", ".zarr"), overwrite, source)
-    if plot is not None:
-        check_output(plot, _FIGURES, overwrite, source, output)
-    if markers and use_rep is not None:
+    """Find the domains of one input or of a cohort, and write a copy that holds them."""
+    outputs = Outputs(output, table, marker_table, plot, report, markers, microns_per_unit)
+    outputs.check(overwrite, *inputs, samples, labels)
+    if outputs.needs_markers and use_rep is not None:
         raise ValueError("--markers needs a fit on the genes, so it cannot be combined with --use-rep.")
+    if labels is not None and labels_key is not None:
+        raise ValueError("--labels and --labels-key both give labels. Pass one.")
+    options = {name: _parse(value) for name, value in _pairs(setting, "--setting")}
+    options |= {
+        name: value for name, value in {"n_neighbors": n_neighbors, "radius": radius}.items() if value is not None
+    }
+    if inside := _pairs(restrict_to, "--restrict-to"):
+        if len({column for column, _ in inside}) > 1:
+            raise ValueError("Each --restrict-to must name the same column.")
+        options["restrict_to"] = inside[0][0], [label for _, label in inside]
 
     from torch import distributed
 
-    import stdyer as st
-    from stdyer._input import get_table
+    from ._stores import open_inputs
 
-    from ._stores import open_store
+    with open_inputs(inputs, output, samples, connectivity_key) as store:
+        keys = store.keys(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, stack, table_key)
+        if labels is not None:
+            reading: dict[str, Any] = {"column": labels_column, "section": labels_section, "skip_unknown": skip_unknown}
+            labels_key = st.io.read_labels(
+                store.data, labels, library_key=keys["library_key"], table_key=table_key, **reading
+            )
+        options |= {"method": method, "preset": preset, "key_added": key_added, "labels_key": labels_key, "rng": seed}
+        options |= {
+            "accelerator": accelerator,
+            "devices": devices or "auto",
+            "num_nodes": num_nodes,
+            "strategy": strategy,
+        }
+        st.tl.spatial_domains(store.data, n_domains, **keys, **options)
+        if not distributed.is_initialized() or distributed.get_rank() == 0:
+            outputs.write(store.data, store.writer(table_key), key_added, table_key, rng=seed, accelerator=accelerator)
 
-    with open_store(source, output) as store:
-        st.tl.spatial_domains(
-            store.data,
-            n_domains,
-            labels_key=labels_key,
-            method=method,  # type: ignore[arg-type]
-            layer=layer,
-            use_rep=use_rep,
-            spatial_key=spatial_key,
-            library_key=False if library_key == "False" else library_key,
-            batch_key=False if batch_key == "False" else batch_key,
-            stack=stack,
-            table_key=table_key,
-            key_added=key_added,
-            rng=seed,
-            accelerator=accelerator,
-            devices="auto" if devices is None else devices,
-            num_nodes=num_nodes,
-            n_neighbors=n_neighbors,
-            radius=radius,
-        )
-        if distributed.is_initialized() and distributed.get_rank() > 0:
-            return
-        if markers:
-            st.tl.svg_ig(store.data, key=key_added, table_key=table_key, rng=seed, accelerator=accelerator)
-        with staged(output) as path:
-            store.write(path, table_key)
-        if plot is not None:
-            _save_figure(plot, store.data, key=key_added, table_key=table_key)
-        _summarise(get_table(store.data, table_key), key_added, markers)
-    print(f"Wrote {output}" + ("" if plot is None else f" and {plot}"))
+
+def _pairs(values: list[str] | None, flag: str) -> list[tuple[str, str]]:
+    if any("=" not in value for value in values or []):
+        raise ValueError(f"{flag} needs a name, an equals sign and a value, but got {values}.")
+    return [(value.partition("=")[0], value.partition("=")[2]) for value in values or []]
+
+
+def _parse(value: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return value
+
+
+@app.command()
+def transfer(
+    inputs: o.Inputs,
+    reference: Annotated[Path, option("Fitted or annotated data, or a saved model's folder.", exists=True)],
+    output: o.Output,
+    key: Annotated[str, typer.Option(help="The reference's result, or the column with its annotation.")] = "domain",
+    samples: o.Samples = None,
+    layer: o.Layer = None,
+    use_rep: o.UseRep = None,
+    spatial_key: o.SpatialKey = "spatial",
+    library_key: o.LibraryKey = None,
+    batch_key: o.BatchKey = None,
+    connectivity_key: o.ConnectivityKey = None,
+    stack: o.Stack = False,
+    table_key: o.TableKey = None,
+    reference_table_key: Annotated[str | None, option("The table of a reference that has several.")] = None,
+    key_added: Annotated[str | None, option("The name of the result. By default that of --key.")] = None,
+    markers: o.Markers = False,
+    table: o.Table = None,
+    marker_table: o.MarkerTable = None,
+    plot: o.Plot = None,
+    report: o.Report = None,
+    microns_per_unit: o.Microns = None,
+    accelerator: o.Accelerator = "auto",
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Label new sections with the domains of a reference."""
+    outputs = Outputs(output, table, marker_table, plot, report, markers, microns_per_unit)
+    outputs.check(overwrite, *inputs, samples, reference)
+
+    from ._stores import open_inputs, open_reference
+
+    with open_inputs(inputs, output, samples, connectivity_key) as store, open_reference(reference) as known:
+        keys = store.keys(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, stack, table_key)
+        keys |= {"key": key, "key_added": key_added, "reference_table_key": reference_table_key}
+        st.tl.transfer_domains(store.data, known, accelerator=accelerator, **keys)
+        outputs.write(store.data, store.writer(table_key), key_added or key, table_key, accelerator=accelerator)
+
+
+@app.command()
+def cut(
+    source: o.Result,
+    n_domains: Annotated[int, option("The number of domains.")],
+    output: o.Output,
+    key: o.Key = "domain",
+    key_added: Annotated[str | None, option("The name of the result. By default such as domain_20.")] = None,
+    table_key: o.TableKey = None,
+    markers: o.Markers = False,
+    table: o.Table = None,
+    marker_table: o.MarkerTable = None,
+    plot: o.Plot = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Get more or fewer domains from an earlier fit."""
+    outputs = Outputs(output, table, marker_table, plot, markers=markers)
+    outputs.check(overwrite, source)
+
+    from ._stores import open_inputs
+
+    with open_inputs([source], output) as store:
+        st.tl.cut_domains(store.data, n_domains, key=key, key_added=key_added, table_key=table_key)
+        outputs.write(store.data, store.writer(table_key), key_added or f"{key}_{n_domains}", table_key)
+
+
+@app.command()
+def compare(
+    source: o.Result,
+    condition: Annotated[str, option("The column with the conditions.", "--condition", "--condition-key")],
+    sample_key: Annotated[str, option("The column that names the donors.")],
+    output: Annotated[Path | None, option("A .csv file. By default the table is printed.", "--output", "-o")] = None,
+    reference: Annotated[str | None, option("The condition to compare the others with.")] = None,
+    covariates: Annotated[list[str] | None, option("A column to adjust for. May be repeated.")] = None,
+    measures: Annotated[
+        list[str] | None, option("share, instance_size, instance_number or contact; by default all.")
+    ] = None,
+    key: o.Key = "domain",
+    library_key: o.LibraryKey = None,
+    table_key: o.TableKey = None,
+    plot: o.Plot = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Test which domains differ between conditions, with donors as the replicates."""
+    for path, suffixes in ((output, (".csv",)), (plot, FIGURES)):
+        if path is not None:
+            check_output(path, suffixes, overwrite, source)
+
+    from stdyer.io._tables import write_table
+
+    from ._stores import open_inputs
+
+    options: dict[str, Any] = {"reference": reference, "covariates": covariates or (), "key": key}
+    options |= {"library_key": o.column_or_false(library_key), "table_key": table_key}
+    options |= {"measures": measures} if measures else {}
+    with open_inputs([source]) as store:
+        tests = st.tl.compare_domains(store.data, condition, sample_key=sample_key, **options)
+    if plot is not None:
+        with staged(plot) as path:
+            save_figure(path, lambda: st.pl.comparison(tests))
+    if output is None:
+        return write_table(tests, sys.stdout)
+    with staged(output) as path:
+        write_table(tests, path, encoding="utf-8-sig")
+
+
+@app.command()
+def report(
+    source: o.Result,
+    output: Annotated[Path, option("The .html file.", "--output", "-o")],
+    key: o.Key = "domain",
+    title: Annotated[str | None, option("The heading. By default the input's name.")] = None,
+    library_key: o.LibraryKey = None,
+    table_key: o.TableKey = None,
+    microns_per_unit: o.Microns = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write a report to open in a browser, and to draw on."""
+    check_output(output, (".html",), overwrite, source)
+
+    from ._stores import open_inputs
+
+    options: dict[str, Any] = {"key": key, "title": title or source.stem, "microns_per_unit": microns_per_unit}
+    options |= {"library_key": o.column_or_false(library_key), "table_key": table_key, "overwrite": overwrite}
+    with open_inputs([source]) as store:
+        st.io.write_report(store.data, output, **options)
+    print(f"Wrote {output}", file=sys.stderr)
 
 
 @app.command()
 def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="The figure.")] = Path("stdyer-demo.png"),
-    seed: _Seed = 0,
-    overwrite: _Overwrite = False,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
 ) -> None:
     """Find the domains of simulated tissue, offline, and save a figure."""
-    check_output(output, _FIGURES, overwrite)
-
-    import stdyer as st
-
+    check_output(output, FIGURES, overwrite)
     adata = st.datasets.simulate(rng=seed)
     st.tl.spatial_domains(adata, rng=seed)
     st.tl.svg_ig(adata, rng=seed)
-    _save_figure(output, adata, truth_key="truth")
-    _summarise(adata, "domain", markers=True)
-    print(
-        f"ARI against the simulated domains: {st.metrics.evaluate(adata, truth_key='truth').loc['pooled', 'ari']:.2f}"
-    )
-    print(f"Wrote {output}")
-
-
-_FIGURES = (".png", ".pdf", ".svg", ".jpg")
-
-
-def _save_figure(output: Path, data: Any, **options: Any) -> None:
-    import matplotlib
-
-    matplotlib.use("agg")
-    import matplotlib.pyplot as plt
-
-    import stdyer as st
-
-    st.pl.domains(data, **options)
     with staged(output) as path:
-        plt.savefig(path, dpi=200, bbox_inches="tight")
-    plt.close()
-
-
-def _summarise(adata: Any, key: str, markers: bool) -> None:
-    summary = adata.obs.groupby(key, observed=True)[Keys(key).confidence].agg(units="size", confidence="mean")
-    if markers:
-        summary["markers"] = [", ".join(adata.uns["svg_ig"]["names"][domain][:5]) for domain in summary.index]
-    print(summary.reset_index().to_string(index=False, float_format="{:.2f}".format))
+        save_figure(path, lambda: st.pl.domains(adata, truth_key="truth"))
+    summarise(adata, "domain", markers=True)
+    agreement = st.metrics.evaluate(adata, truth_key="truth").loc["pooled", "ari"]
+    print(f"ARI against the simulated domains: {agreement:.2f}\nWrote {output}", file=sys.stderr)
 
 
 def main() -> None:
     """Run the command line, and report a user's mistake in one line."""
     # Exiting, and not dying, removes half-written output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    command = typer.main.get_command(app).commands.get(next(iter(sys.argv[1:]), ""))  # type: ignore[attr-defined]
+    flags, shown = {flag for parameter in (command.params if command else []) for flag in parameter.opts}, set()
+
+    def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
+        # Python's own "once" forgets whenever a library touches the filters.
+        if (text := o.in_flags(str(message), flags)) not in shown:
+            shown.add(text)
+            print(f"Warning: {text}", file=sys.stderr)
+
+    warnings.showwarning = show_once
     try:
         app()
     except (ValueError, KeyError, TypeError, OSError, MemoryError, FloatingPointError) as error:
         message = error.args[0] if isinstance(error, KeyError) else error
-        sys.exit(f"Error: {' '.join(str(message).split())}")
+        sys.exit(f"Error: {o.in_flags(' '.join(str(message).split()), flags)}")

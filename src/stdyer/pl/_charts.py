@@ -84,7 +84,7 @@ def _by_condition(table: AnnData, labels: pd.Categorical, samples: Layout, condi
         axes.hlines(shares.mean(axis=0), x - 0.42 * width, x + 0.42 * width, color=color, linewidth=1.2)
     longest = max(len(str(name)) for name in labels.categories)
     slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if longest > 6 else {}
-    axes.set_xticks(range(n_domains), labels.categories, parse_math=False, **slant)  # type: ignore[arg-type]
+    axes.set_xticks(range(n_domains), labels.categories, parse_math=False, **slant)
     axes.set(ylabel="share of the donor's units", ylim=(0, None))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.spines[["top", "right"]].set_visible(False)

@@ -9,40 +9,59 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import EllipseCollection
+from matplotlib.colors import to_rgba
+from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Affine2D
+from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from scipy.spatial import KDTree
+from shapely.plotting import patch_from_polygon
 
 from stdyer._input import Image
-from stdyer._outlines import typical_spacing
-from stdyer._utils import Array, subsample
+from stdyer._outlines import Mosaic, dot_diameter, typical_spacing
+from stdyer._utils import Array
 
 AxesLike: TypeAlias = Axes | Sequence[Axes] | Array
 
 MUTED = "#dddddd"
 _MAX_DOTS = 40_000
-_MAX_RASTER = 1000
+_MAX_RASTER = 2500
+
+
+class _NearestUnits(AxesImage):
+    """Each pixel shows its nearest unit. It is computed anew for each view, so that zooming stays sharp."""
+
+    def __init__(self, ax: Axes, tree: KDTree, colors: Array, reach: float) -> None:
+        super().__init__(ax, origin="upper", interpolation="nearest", zorder=0.5)
+        self._tree, self._reach, self._view = tree, reach, None
+        self._colors = (255 * np.vstack([colors, np.zeros((1, 4), colors.dtype)])).round().astype(np.uint8)
+        self.set_data(self._colors[None, -1:])
+        self.set_extent((*ax.get_xlim(), *ax.get_ylim()))
+
+    def make_image(self, renderer: Any, magnification: float = 1.0, unsampled: bool = False) -> Any:
+        left, right, bottom, top = *self.axes.get_xlim(), *self.axes.get_ylim()
+        width, height = np.clip(np.multiply(self.axes.bbox.size, magnification), 1, _MAX_RASTER).astype(int)
+        if (view := (left, right, bottom, top, width, height)) != self._view:
+            x, y = (a + (b - a) * (np.arange(n) + 0.5) / n for a, b, n in ((left, right, width), (top, bottom, height)))
+            reach = max(self._reach, abs(right - left) / width)
+            units = self._tree.query(np.dstack(np.meshgrid(x, y)), distance_upper_bound=reach, workers=-1)[1]
+            self._view = view  # type: ignore[assignment]
+            self.set_data(self._colors[units])
+            self.set_extent((left, right, bottom, top))
+        return super().make_image(renderer, magnification, unsampled)
 
 
 class Canvas:
-    """The geometry of one section, which can be painted many times."""
+    """The geometry of one section, which can be painted many times. `crop` is its left, right, top and bottom."""
 
-    def __init__(self, points: Array, size: float = 1) -> None:
-        self.points = points
-        tree = KDTree(points, balanced_tree=False, compact_nodes=False)
-        spacing = typical_spacing(tree)
-        self.low, self.high = tree.mins - spacing, tree.maxes + spacing
-        nearest = np.median(tree.query(subsample(points, 2000, np.random.default_rng(0)), [min(2, tree.n)])[0])
-        # Spots on a grid just touch, and scattered cells overlap a little.
-        self.diameter = size * max(0.95 * nearest, 0.62 * spacing)
-        self.pixel_units = None
-        if len(points) > _MAX_DOTS:
-            # Dots would be smaller than pixels, so each pixel shows its nearest unit.
-            step = (self.high - self.low).max() / min(_MAX_RASTER, 3 * math.sqrt(len(points)))
-            x, y = (np.arange(low + step / 2, high, step) for low, high in zip(self.low, self.high, strict=True))
-            self.high = self.low + step * np.array([len(x), len(y)])
-            reach = max(step, size * spacing)
-            self.pixel_units = tree.query(np.dstack(np.meshgrid(x, y)), distance_upper_bound=reach, workers=-1)[1]
+    def __init__(self, points: Array, size: float = 1, crop: Sequence[float] | None = None) -> None:
+        self.points, self._tree = points, KDTree(points, balanced_tree=False, compact_nodes=False)
+        self._spacing, self._size, self._is_cropped = typical_spacing(self._tree), size, crop is not None
+        self.low, self.high = self._tree.mins - self._spacing, self._tree.maxes + self._spacing
+        if crop is not None:
+            if np.shape(crop) != (4,) or not (np.diff(np.reshape(crop, (2, 2))) > 0).all():
+                raise ValueError(f"`crop` must be (x from, x to, y from, y to), each ascending, but is {crop!r}.")
+            self.low, self.high = np.reshape(crop, (2, 2)).T.astype(float)
 
     @property
     def aspect(self) -> float:
@@ -51,24 +70,49 @@ class Canvas:
         return float(height / width)
 
     def paint(self, ax: Axes, colors: Array, title: str = "", images: Sequence[Image] = ()) -> None:
-        """Draw each unit in its RGBA colour, with y pointing down as it does in images."""
+        """Draw each unit in its RGBA colour."""
+        self._frame(ax, title, images)
+        if len(self.points) > _MAX_DOTS:
+            ax.add_image(_NearestUnits(ax, self._tree, colors, self._size * self._spacing))
+            return
+        # Over an image, smaller dots let the tissue show between them.
+        diameter = self._size * dot_diameter(self._tree) * (0.85 if images else 1)
+        dots = EllipseCollection(diameter, diameter, 0, units="xy", offsets=self.points, offset_transform=ax.transData)
+        dots.set(facecolor=colors, linewidth=0, rasterized=len(colors) > 5000)
+        ax.add_collection(dots, autolim=False)
+
+    def outline(
+        self, ax: Axes, codes: Array, colors: dict[int, Any], alpha: float, title: str, images: Sequence[Image]
+    ) -> None:
+        """Draw the border of each of the `codes` that has a colour, around a tint."""
+        self._frame(ax, title, images)
+        for code, shape in Mosaic.of(self.points, codes).shapes().items():
+            if code in colors:
+                tint, line = to_rgba(colors[code], 0.15 * alpha), to_rgba(colors[code], alpha)
+                patch = ax.add_artist(
+                    patch_from_polygon(shape, facecolor=tint, edgecolor=line, linewidth=3.4 * self._size)
+                )
+                # Only the inner half of the line is drawn, so that both sides of a border show.
+                patch.set_clip_path(patch.get_path(), ax.transData)  # type: ignore[attr-defined]
+                patch.set_clip_box(ax.bbox)
+                patch.set_in_layout(False)
+
+    def add_scale_bar(self, ax: Axes, microns_per_unit: float) -> None:
+        """A round length, below the tissue."""
+        most = (self.high - self.low)[0] * microns_per_unit / 4
+        length = max(step for step in np.array([1, 2, 5]) * 10 ** np.floor(np.log10(most)) if step <= most)
+        label = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
+        place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": ax.transAxes, "sep": 3}
+        ax.add_artist(AnchoredSizeBar(ax.transData, length / microns_per_unit, label, frameon=False, **place))
+
+    def _frame(self, ax: Axes, title: str, images: Sequence[Image]) -> None:
+        """With y pointing down, as it does in images."""
         for image in images:
             height, width = image.pixels.shape[:2]
             transform = Affine2D(image.to_coords) + ax.transData
             white = np.quantile(image.pixels, 0.995) if image.pixels.ndim == 2 else None
             ax.imshow(image.pixels, cmap="gray", vmax=white, extent=(0, width, height, 0), transform=transform)
-        if self.pixel_units is None:
-            # Over an image, smaller dots let the tissue show between them.
-            diameter = self.diameter * (0.85 if images else 1)
-            dots = EllipseCollection(
-                diameter, diameter, 0, units="xy", offsets=self.points, offset_transform=ax.transData
-            )
-            dots.set(facecolor=colors, linewidth=0, rasterized=len(colors) > 5000)
-            ax.add_collection(dots)
-        else:
-            pixels = np.vstack([colors, np.zeros((1, 4), colors.dtype)])[self.pixel_units]
-            ax.imshow(pixels, extent=(self.low[0], self.high[0], self.high[1], self.low[1]))
-        margin = 0.05 * (self.high - self.low).max() if images else 0
+        margin = 0.05 * (self.high - self.low).max() if images and not self._is_cropped else 0
         (left, top), (right, bottom) = self.low - margin, self.high + margin
         ax.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
         ax.set_title(title, parse_math=False, fontsize="medium")
@@ -76,17 +120,23 @@ class Canvas:
 
 
 def panels(
-    ax: AxesLike | None, n_panels: int, n_columns: int, size: tuple[float, float], extra_width: float = 0
+    ax: AxesLike | None,
+    n_panels: int,
+    n_columns: int,
+    size: tuple[float, float],
+    extra_width: float = 0,
+    places: Array | None = None,
 ) -> Array:
-    """The user's axes, or new ones on a grid, as a flat array."""
+    """The user's axes, or new ones at these `places` of a grid, as a flat array."""
     if ax is not None:
         axes = np.array(ax, dtype=object).ravel()
         if len(axes) != n_panels:
             raise ValueError(f"This plot has {n_panels} panels, but `ax` holds {len(axes)}.")
         return axes
-    n_rows = math.ceil(n_panels / n_columns)
+    places = np.arange(n_panels) if places is None else places
+    n_rows = int(places.max()) // n_columns + 1
     figure = plt.figure(figsize=(n_columns * size[0] + extra_width, n_rows * size[1]), layout="compressed")
-    return np.array([figure.add_subplot(n_rows, n_columns, number + 1) for number in range(n_panels)])
+    return np.array([figure.add_subplot(n_rows, n_columns, int(place) + 1) for place in places])
 
 
 def panel_size(aspect: float, side: float) -> tuple[float, float]:

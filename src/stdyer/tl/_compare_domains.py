@@ -10,8 +10,9 @@ from statsmodels.stats.multitest import multipletests
 from stdyer._docs import shared
 from stdyer._input import Data, SpatialKey, UndeclaredSectionsError, get_column, get_labels, positions, read_groups
 from stdyer._log import warn
+from stdyer._results import fit_record
 from stdyer._statistics import Design
-from stdyer._utils import Array, cross_count
+from stdyer._utils import Array, cross_count, varying
 
 from ._geometry import MIN_UNITS, measure_contacts, measure_instances
 from ._sections import Labelled
@@ -84,7 +85,7 @@ def compare_domains(
     # Donors side by side in one undivided frame are sections of their own.
     is_divided = len(labelled.layout.section_names) > 1
     pieces, piece_names = (sections[rows], labelled.layout.section_names) if is_divided else (samples, sample_names)
-    if mixed := _varies(conditions, pieces):
+    if len(mixed := varying(conditions, pieces)):
         raise ValueError(
             f"`obs[{condition_key!r}]` varies within the section {piece_names[mixed[0]]!r}. A condition belongs to "
             "whole sections; if those are separate pieces of tissue, name them with `library_key`."
@@ -109,12 +110,6 @@ def compare_domains(
     found = pd.concat([own.assign(padj=multipletests(own["pvalue"], method="fdr_bh")[1]) for own in tests])
     labels = pd.DataFrame(found.pop("column").tolist(), columns=["domain", "measure"])
     return pd.concat([labels, found.reset_index(drop=True)], axis=1)
-
-
-def _varies(codes: Array, groups: Array) -> list[int]:
-    """The groups within which the `codes` differ."""
-    counts = cross_count(groups, codes, (groups.max() + 1, codes.max() + 1))
-    return np.flatnonzero((counts > 0).sum(axis=1) > 1).tolist()
 
 
 def _of_replicates(labelled: Labelled, name: str, rows: Array, replicate: Array, donors: list[str]) -> pd.Series:
@@ -155,17 +150,13 @@ def _measure(labelled: Labelled, replicate: Array, measures: list[str]) -> dict[
 
 def _warn_of_absorption(labelled: Labelled, key: str, rows: Array, conditions: Array) -> None:
     """Where every batch has one condition, a shift that the condition causes is removed with the batch's."""
-    record = labelled.table.uns.get(key)
-    if (
-        not isinstance(record, dict)
-        or "model" not in record
-        or record["params"].get("batch_key") not in (None, *labelled.table.obs)
-    ):
+    record = fit_record(labelled.table, key)
+    if record is None or record["params"].get("batch_key") not in (None, *labelled.table.obs):
         return
     shifts = record["diagnostics"]["batches"]["shift"] if "diagnostics" in record else [1]
     batch_key = record["params"].get("batch_key")
     batches = (labelled.layout.sections if batch_key is None else get_labels(labelled.table, batch_key).codes)[rows]
-    if np.max(shifts) > 0.01 and not _varies(conditions, batches):
+    if np.max(shifts) > 0.01 and not len(varying(conditions, batches)):
         warn(
             "The fit corrected batches, and each batch has a single condition. A change that affects a whole sample "
             "evenly was removed with its batch effect, so a missing difference proves little. To check, fit with "

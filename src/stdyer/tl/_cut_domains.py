@@ -73,7 +73,7 @@ def cut_domains(
     names = [f"{fitted.prefix}{column}" for column in range(n_domains)]
     if fitted.is_guided:
         node_names = [[*fitted.names.categories, "?"][code] for code in fitted.codes]
-        names = list(_related_names(node_names, tree, n_domains)[np.argsort(prediction.columns)])
+        names = list(related_names(node_names, tree, n_domains)[np.argsort(prediction.columns)])
     record = record | {
         "params": record["params"] | {"n_domains": n_domains},
         "domains": np.array(names),
@@ -89,7 +89,7 @@ def cut_domains(
     return result if copy else None
 
 
-def _related_names(names: list[str], tree: Tree, n_domains: int) -> Array:
+def related_names(names: list[str], tree: Tree, n_domains: int) -> Array:
     """For each node of the cut into `n_domains`, from the `names` of the nodes of another cut."""
     sources = pd.Series(np.array(names)[tree.cut(len(names))]).groupby(tree.cut(n_domains))
     joined = sources.agg(lambda own: "+".join(name for name in dict.fromkeys(names) if name in set(own)))
