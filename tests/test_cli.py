@@ -67,8 +67,8 @@ def test_run_on_a_spatialdata_store(stdyer, adata, tmp_path):
         ("in.h5ad -o out.h5ad --plot a.txt", "must end in"),
         ("folder.zarr -o folder.zarr/out.h5ad", "inside one another"),
         ("old.h5ad -o out.h5ad", "neither"),
-        ("in.h5ad -o out.h5ad --layer counts", "layer='counts'"),
-        ("in.h5ad -o out.h5ad --n-domains 1", "n_domains"),
+        ("in.h5ad -o out.h5ad --layer counts", "--layer counts"),
+        ("in.h5ad -o out.h5ad --n-domains 1", "--n-domains"),
         ("in.h5ad -o out.h5ad --devices 0", "devices"),
     ],
 )

@@ -28,7 +28,9 @@ def test_genes_are_scaled_as_scanpy_scales_them(adata):
 def test_the_mixture_equals_scikit_learns():
     rng = np.random.default_rng(0)
     points = (rng.normal(size=(900, 4)) + 3 * np.eye(4)[rng.integers(3, size=900)]).astype(np.float32)
-    ours = fit_mixture(points, kmeans(points, 3, rng), 3, shrinkage=0, n_steps=200)
+    ours = kmeans(points, 3, rng)
+    for _ in range(200):  # One call would stop as soon as the labels hardly move.
+        ours = fit_mixture(points, ours, 3, shrinkage=0, n_steps=1)
     means = ours.T @ points / ours.sum(axis=0)[:, None]
     theirs = GaussianMixture(3, covariance_type="tied", tol=1e-8, max_iter=500, means_init=means + 0.2, random_state=0)
     np.testing.assert_allclose(ours, theirs.fit(points.astype(float)).predict_proba(points), atol=5e-3)
@@ -47,10 +49,11 @@ def test_refinement_removes_strays_and_keeps_every_domain(method):
     noisy[::25] = 1 - noisy[::25]
     noisy[1] = 2
     layout = Layout(points, np.zeros(500, int), ["all"])
-    refined = refine(
-        method, np.eye(3, dtype=np.float32)[noisy], Graph(Space(layout, 18, 3).table(), layout), RefineConfig()
-    ).argmax(axis=1)
+    graph, sure = Graph(Space(layout, 18, 3).table(), layout), np.eye(3, dtype=np.float32)[noisy]
+    refined = refine(method, 0.7 * sure + 0.1, graph, RefineConfig()).argmax(axis=1)
     assert (refined != truth)[::25].sum() <= 3
+    alone = (noisy[graph.neighbors[::25, :6]] == truth[::25, None]).all(axis=1)
+    assert (refine(method, sure, graph, RefineConfig()).argmax(axis=1) == truth)[::25][alone].all()
     assert set(refined) == {0, 1, 2}
 
 

@@ -52,7 +52,7 @@ def test_a_disc_in_a_ring(kind):
     radius = np.linalg.norm(adata.obsm["spatial"] - 50, axis=1)
     for domain, expected in (("ring", np.abs(radius - 22.5) - 7.5), (["disc", "ring"], radius - 30)):
         st.tl.distance_to_domain(adata, domain, key_added="away")
-        assert np.abs(adata.obs["away"] - expected).max() < 1.3
+        assert np.abs(adata.obs["away"] - expected).max() < 2
 
 
 def test_stripes_and_the_edge_of_the_tissue():

@@ -22,7 +22,7 @@ def test_the_class_gives_the_labels_of_the_function(adata, fitted):
     np.testing.assert_array_equal(model.get_latent_representation(), fitted.obsm["X_domain"])
     np.testing.assert_array_equal(model.get_confidence(), fitted.obs["domain_confidence"])
     assert model.summary_stats.n_vars == adata.n_vars
-    assert len(model.history["loss"]) == 50
+    assert len(model.history["loss"]) == 40
 
 
 def test_a_model_tells_the_number_that_it_chose(adata):

@@ -86,7 +86,10 @@ def follow_guide(
     if guide.before is not None and n_domains == len(guide.names):
         soft, typical = _spread_edits(regress, guide.codes, guide.before, rng, config), None
     else:
-        codes = guide.codes if guide.before is None else np.where(known, guide.codes, guide.before.argmax(axis=1))
+        codes = guide.codes.copy()
+        if guide.before is not None:  # A few units stand for each earlier domain, and the rest are free.
+            anchors = _anchors(guide.codes, guide.before, rng, config)
+            codes[anchors] = guide.before[anchors].argmax(axis=1)
         codes, typical = _seed_unnamed_tissue(views, codes, len(guide.names), n_domains, rng, config)
         widths = [max(2, round(share * views.own.shape[1])) for share in config.factor_shares]
         spaces = [normalised(view[:, :n]) for view in (views.layered[1], views.fine, views.own) for n in widths]
@@ -99,6 +102,11 @@ def _examples(codes: Array, size: int, rng: np.random.Generator) -> Array:
     """Up to `size` labelled rows, shared equally among the names."""
     groups = group_rows(codes + 1)[1:]
     return np.concatenate([subsample(rows, max(3, size // len(groups)), rng) for rows in groups])
+
+
+def _anchors(codes: Array, before: Array, rng: np.random.Generator, config: GuideConfig) -> Array:
+    """A few rows of each earlier domain that were not edited."""
+    return _examples(np.where(codes < 0, before.argmax(axis=1), -1), config.n_seeds * before.shape[1], rng)
 
 
 def _spread_labels(
@@ -137,7 +145,7 @@ def _spread_edits(
 ) -> Array:
     """An earlier result, changed where units are like the edited ones and unlike those that were left alone."""
     edits = _examples(codes, config.max_examples // 2, rng)
-    others = _examples(np.where(codes < 0, before.argmax(axis=1), -1), config.n_seeds * before.shape[1], rng)
+    others = _anchors(codes, before, rng, config)
     changes = one_hot(codes[edits], before.shape[1]) - before[edits]
     targets = np.vstack([changes, np.zeros_like(before[others])])
     soft = (before + regress(np.concatenate([edits, others]), targets, by_place=True)).clip(1e-6)

@@ -99,7 +99,7 @@ def run(
         options |= {"method": method, "preset": preset, "key_added": key_added, "labels_key": labels_key, "rng": seed}
         options |= {
             "accelerator": accelerator,
-            "devices": devices or "auto",
+            "devices": "auto" if devices is None else devices,
             "num_nodes": num_nodes,
             "strategy": strategy,
         }
@@ -270,8 +270,8 @@ def main() -> None:
     """Run the command line, and report a user's mistake in one line."""
     # Exiting, and not dying, removes half-written output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    command = typer.main.get_command(app).commands.get(next(iter(sys.argv[1:]), ""))  # type: ignore[attr-defined]
-    flags, shown = {flag for parameter in (command.params if command else []) for flag in parameter.opts}, set()
+    commands = typer.main.get_command(app).commands.values()  # type: ignore[attr-defined]
+    flags, shown = {flag for command in commands for parameter in command.params for flag in parameter.opts}, set()
 
     def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
         # Python's own "once" forgets whenever a library touches the filters.

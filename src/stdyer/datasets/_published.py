@@ -116,7 +116,7 @@ def starmap_mpfc() -> ad.AnnData:
 def diabetes() -> ad.AnnData:
     """Human pancreas in type 1 diabetes by imaging mass cytometry: 253,777 typed cells, 120 images, 12 donors.
 
-    The data and the cell types are by :cite:t:`damond2019`, in the subset that comes with spicyR.
+    The data and the cell types are by Damond et al. (2019), in the subset that comes with spicyR.
 
     Returns
     -------

@@ -37,7 +37,7 @@ def compare_domains(
     """Test which domains differ between conditions, with donors as the replicates.
 
     A donor's sections are pooled. If donors are in several conditions, the design is paired, and each is compared
-    with itself. The tests are moderated t-tests of a linear model on the log scale, as in :cite:t:`smyth2004`.
+    with itself. The tests are moderated t-tests of a linear model on the log scale, as in limma.
 
     Parameters
     ----------
