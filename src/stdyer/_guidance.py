@@ -33,10 +33,10 @@ def with_labelled(units: Array, guide: Guide, empty: Array, rng: np.random.Gener
     return np.union1d(units, np.concatenate([subsample(own, _LABELS_PER_NAME, rng) for own in labelled]))
 
 
-def domain_names(guide: Guide, n_domains: int) -> list[str]:
+def domain_names(given: list[str], n_domains: int) -> list[str]:
     """The user's names, and free numbers for the further domains."""
-    free = (str(number) for number in count() if str(number) not in guide.names)
-    return [*guide.names, *islice(free, n_domains - len(guide.names))]
+    free = (str(number) for number in count() if str(number) not in given)
+    return [*given, *islice(free, n_domains - len(given))]
 
 
 def guided_partition(

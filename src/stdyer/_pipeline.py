@@ -224,21 +224,10 @@ class Pipeline:
         # Network
         network.fit(data, partition, runner, network_rng)
         probabilities, embedding = network.predict(data.inputs, graph, np.arange(n_domains))
+        del data
         if guide is not None:
             probabilities = place_labels(probabilities, runner.agree(partition), graph.layout, units, guide)
-        sizes = np.bincount(probabilities.argmax(axis=1), minlength=n_domains)
-        n_named = 0 if guide is None else len(guide.names)
-        if not (found := (sizes > 0) | (np.arange(n_domains) < n_named)).all():
-            warn(f"The data supports only {found.sum()} of the {n_domains} domains, so that many are returned.")
-            probabilities = probabilities[:, found] / probabilities[:, found].sum(axis=1, keepdims=True)
-        del data
-        if guide is None or guide.before is None:
-            probabilities = refine(settings.refinement, probabilities, graph, constants.refinement)
-        if guide is not None:
-            keep_labels(probabilities, guide)
-        sizes = np.bincount(probabilities.argmax(axis=1), minlength=found.sum())
-        order = np.append(np.arange(n_named), n_named + np.argsort(-sizes[n_named:], kind="stable"))
-        outputs, probabilities = np.flatnonzero(found)[order], probabilities.take(order, axis=1)
+        outputs, probabilities = _settle_domains(probabilities, graph, guide, settings, constants.refinement)
         labels = probabilities.argmax(axis=1)
 
         # Confidence
@@ -251,7 +240,7 @@ class Pipeline:
         inner = features.within(graph, labels)
         tree = Tree.fit(views, inner[units], labels[units], len(outputs), tree_rng, constants.tree)
 
-        names = np.array(domain_names(guide or Guide([], labels), len(outputs)))
+        names = np.array(domain_names([] if guide is None else guide.names, len(outputs)))
         colors = np.array(domain_colors(graph.layout, labels, len(outputs)))
         stages = prepared.neighborhood, prepared.islands, prepared.feature_model, network, constants.refinement
         pipeline = cls(tissue.source, *stages, confidence, tree, outputs, names, colors, evidence)
@@ -328,6 +317,25 @@ class Pipeline:
         if features.reader.kinds.main.is_expression:
             values.clip(0, out=values)
         return pd.DataFrame(values, columns=genes.names[columns])
+
+
+def _settle_domains(
+    probabilities: Array, graph: Graph, guide: Guide | None, settings: Settings, config: RefineConfig
+) -> tuple[Array, Array]:
+    """The outputs that are domains, the named ones first and then by size, and their refined probabilities."""
+    n_outputs, n_named = probabilities.shape[1], 0 if guide is None else len(guide.names)
+    found = np.bincount(probabilities.argmax(axis=1), minlength=n_outputs) > 0
+    found[:n_named] = True
+    if not found.all():
+        warn(f"The data supports only {found.sum()} of the {n_outputs} domains, so that many are returned.")
+        probabilities = probabilities[:, found] / probabilities[:, found].sum(axis=1, keepdims=True)
+    if guide is None or guide.before is None:  # An edited result has been refined already.
+        probabilities = refine(settings.refinement, probabilities, graph, config)
+    if guide is not None:
+        keep_labels(probabilities, guide)
+    sizes = np.bincount(probabilities.argmax(axis=1), minlength=found.sum())
+    order = np.append(np.arange(n_named), n_named + np.argsort(-sizes[n_named:], kind="stable"))
+    return np.flatnonzero(found)[order], probabilities.take(order, axis=1)
 
 
 def check_task(tissue: Tissue, n_domains: int | None, settings: Settings, guide: Guide | None = None) -> None:

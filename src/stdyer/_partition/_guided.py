@@ -21,18 +21,20 @@ class GuideConfig(Config):
 
     # The wide views, in spacings of the units, and the weights of the fine, the narrow and each wide one.
     widths: tuple[float, ...] = (2.0, 4.0, 8.0)
-    view_weights: tuple[float, ...] = (0.4, 1.0, 0.7, 0.5, 0.3)
+    view_weights: tuple[float, ...] = (0.3, 0.8, 0.7, 0.7, 0.5)
     max_examples: int = 1000
     # How far a label's place counts, in sides of a mean domain.
-    reach: float = 1.5
+    reach: float = 1.0
     # The variance of a label's error. It lets a wrong one be outvoted.
-    noise: float = 0.2
+    noise: float = 0.15
     # Turns the regression's outputs into log-odds.
     sharpness: float = 10.0
     # The weight of a mixture's opinion beside that of the regression.
     trust: float = 0.35
     factor_shares: tuple[float, ...] = (0.5, 1.0)
     shrinkage: float = 0.1
+    # The power of the mixtures' weights: while they find each name's extent, and in the last step.
+    prior_powers: tuple[float, float] = (1.5, 3.5)
     # A cluster is labelled if it has this share of a name's labels, or if this share of it has the name.
     support: float = 0.15
     n_seeds: int = 20
@@ -93,7 +95,7 @@ def follow_guide(
         codes, typical = _seed_unnamed_tissue(views, codes, len(guide.names), n_domains, rng, config)
         widths = [max(2, round(share * views.own.shape[1])) for share in config.factor_shares]
         spaces = [normalised(view[:, :n]) for view in (views.layered[1], views.fine, views.own) for n in widths]
-        soft = _spread_labels(regress, spaces, codes, n_domains, views.prior_power, rng, config)
+        soft = _spread_labels(regress, spaces, codes, n_domains, rng, config)
     soft[known] = one_hot(guide.codes[known], n_domains)
     return Partition(soft, soft.copy(), known=known, typical=typical).balanced(views.config.small_share)
 
@@ -114,7 +116,6 @@ def _spread_labels(
     spaces: list[Array],
     codes: Array,
     n_domains: int,
-    prior_power: float,
     rng: np.random.Generator,
     config: GuideConfig,
 ) -> Array:
@@ -134,10 +135,12 @@ def _spread_labels(
         return mixture(points, settled, n_domains, prior=prior, n_steps=1)
 
     odds = config.sharpness * regress(examples, targets - 1 / n_domains, by_place=False)
-    mixtures = thread_map(lambda points: settle(points, 2 * odds, odds / 4, prior_power=1.5, n_steps=8), spaces)
+    mixtures = thread_map(
+        lambda points: settle(points, 2 * odds, odds / 4, prior_power=config.prior_powers[0], n_steps=8), spaces
+    )
     expected = config.trust * np.mean(mixtures, axis=0) + (1 - config.trust) / n_domains
     odds = config.sharpness * (expected + regress(examples, targets - expected[examples], by_place=True))
-    return settle(regress.profiles, odds, odds, prior_power=prior_power, n_steps=2, evidence=config.trust)
+    return settle(regress.profiles, odds, odds, prior_power=config.prior_powers[1], n_steps=2, evidence=config.trust)
 
 
 def _spread_edits(

@@ -88,7 +88,8 @@ def gradient(
     cells = np.where((bins >= 0) & (bins < n_bins), samples * n_bins + bins, -1)
     middles = (np.arange(n_bins) - n_inside + 0.5) * step
 
-    axes = panels(ax, len(features), min(len(features), 3), (4.4, 2.9))
+    has_legend = any(isinstance(column, pd.Categorical) for column in columns)
+    axes = panels(ax, len(features), min(len(features), 3), (5.8 if has_legend else 4.2, 2.9))
     for panel, name, column in zip(axes, features, columns, strict=True):
         names, label = [name], "mean"
         if isinstance(column, pd.Categorical):
