@@ -29,7 +29,10 @@ def with_labelled(units: Array, guide: Guide, empty: Array, rng: np.random.Gener
     labelled = group_rows(np.where(empty, 0, guide.codes + 1), len(guide.names) + 1)[1:]
     lacking = [name for name, own in zip(guide.names, labelled, strict=True) if not len(own)]
     if lacking and guide.before is None:
-        raise ValueError(f"No unit that is labelled {lacking} has any counts, so nothing can be learnt of it.")
+        raise ValueError(
+            f"Nothing can be learnt of {lacking}: their units have no counts, or are small bins that other labels "
+            "outvote. Label more units."
+        )
     return np.union1d(units, np.concatenate([subsample(own, _LABELS_PER_NAME, rng) for own in labelled]))
 
 

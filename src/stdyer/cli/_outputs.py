@@ -44,7 +44,9 @@ class Outputs:
 
     def check(self, overwrite: bool, *inputs: Path | None) -> None:
         """Refuse what could not be written. Output may lie in a vendor's folder, which is never copied."""
-        stores = [path for path in inputs if path is not None and (path.is_file() or is_zarr(path))]
+        stores = [
+            path for path in inputs if path is not None and (path.is_file() or path.suffix == ".zarr" or is_zarr(path))
+        ]
         for name, path in self.paths.items():
             others = [other for own, other in self.paths.items() if own != name]
             if path.resolve() in map(Path.resolve, others):
