@@ -35,6 +35,16 @@ def domain_colors(layout: Layout | None, labels: Array, n_domains: int) -> list[
     return [palette[index] for index in chosen]
 
 
+def plain_colors(n: int) -> list[str]:
+    """For `n` things that do not lie on a map."""
+    return domain_colors(None, np.zeros(0, int), n)
+
+
+def qupath_class(name: str, color: str) -> dict[str, object]:
+    """A domain as a classification in QuPath's GeoJSON."""
+    return {"name": name, "color": [round(255 * part) for part in to_rgb(color)]}
+
+
 def related_colors(colors: list[str], holders: Array, new_holders: Array, shares: Array) -> list[str]:
     """Colours for another cut of a tree, whose leaves have these `shares`, and lie in these nodes in either cut.
 

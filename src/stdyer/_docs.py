@@ -22,8 +22,6 @@ _PARAMETERS = {
     {_TABLE_KEY}""",
     "overwrite": """overwrite
         Whether to replace an existing file.""",
-    "copy": """copy
-        Return a changed copy, and leave the data as it is.""",
 }
 
 

@@ -1,6 +1,7 @@
 """The geometry of labelled points: their Voronoi cells, fenced in by ghost points around the tissue."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -88,11 +89,12 @@ class Mosaic:
         surround = pieces[sites[:, 0].argmin()]
         return cls(points, spacing, pieces[stand_ins], piece_labels, surround, corners + centre, edges[border], *sides)
 
-    @property
+    @cached_property
     def lengths(self) -> Array:
         """Of the edges."""
         return np.linalg.norm(self.corners[self.edges[:, 0]] - self.corners[self.edges[:, 1]], axis=1)
 
+    @cached_property
     def _triangles(self) -> tuple[Array, Array, Array]:
         """The ends of each edge as seen from a corner of its piece, and the signed area that they span."""
         origins = np.zeros((len(self.labels), 2))
@@ -107,12 +109,12 @@ class Mosaic:
     @property
     def areas(self) -> Array:
         """Of the pieces."""
-        return self.total(self._triangles()[2])
+        return self.total(self._triangles[2])
 
     @property
     def elongations(self) -> Array:
         """For each piece, the long axis over the short one of the ellipse with the same second moments."""
-        first, last, spans = self._triangles()
+        first, last, spans = self._triangles
         areas, both = self.total(spans).clip(1e-300), first + last
         x, y = (self.total(spans * both[:, axis]) / 3 / areas for axis in (0, 1))
         xx, xy, yy = (
@@ -127,10 +129,10 @@ class Mosaic:
         """Of the pieces."""
         return self.total(self.smooth_lengths)
 
-    @property
+    @cached_property
     def smooth_lengths(self) -> Array:
         """Each edge's part of a border from which the zigzag of single cells has been smoothed."""
-        following = self._following()
+        following = self._following
         before, ends = np.argsort(following), self.corners[self.edges[:, 0]]
         ring, rough = self._rings(), self.lengths
         # Small rings would shrink to nothing, so they are smoothed less.
@@ -141,9 +143,10 @@ class Mosaic:
 
     def _rings(self) -> Array:
         """The number of each edge's closed line."""
-        steps = np.arange(len(self.edges)), self._following()
+        steps = np.arange(len(self.edges)), self._following
         return connected_components(sp.coo_array((np.ones(len(self.edges)), steps)), directed=False)[1]
 
+    @cached_property
     def _following(self) -> Array:
         """The next edge along each one's ring. Three cells meet at a corner, so a piece passes it only once."""
         starts, ends = (self.inside.astype(np.int64) * len(self.corners) + corner for corner in self.edges.T)
@@ -151,7 +154,7 @@ class Mosaic:
 
     def polygons(self) -> Array:
         """One for each piece; None for the ghosts."""
-        following, order, rings = self._following().tolist(), [], []
+        following, order, rings = self._following.tolist(), [], []
         for first in range(len(following)):
             edge = first
             while following[edge] >= 0:
@@ -161,7 +164,7 @@ class Mosaic:
         firsts, ring_of = np.unique(rings, return_inverse=True)
         outlines = shapely.linearrings(self.corners[self.edges[order, 0]], indices=ring_of)
         # A piece's outer ring runs anticlockwise, and must come before its holes.
-        ranked = np.lexsort((-np.bincount(ring_of, self._triangles()[2][order]), self.inside[firsts]))
+        ranked = np.lexsort((-np.bincount(ring_of, self._triangles[2][order]), self.inside[firsts]))
         polygons = np.full(len(self.labels), None, object)
         return shapely.polygons(outlines[ranked], indices=self.inside[firsts][ranked], out=polygons)
 

@@ -121,13 +121,7 @@ class GeneReader:
         return values
 
 
-def fit_genes(
-    matrix: Matrix,
-    rows: sp.csr_array,
-    kind: ValueKind,
-    n_genes: int,
-    config: FeatureConfig,
-) -> GeneSpace:
+def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int, config: FeatureConfig) -> GeneSpace:
     """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
     names, repeats = _identities(matrix)
     filled = np.flatnonzero(np.diff(rows.indptr) > 0) if kind.is_expression else np.arange(rows.shape[0])

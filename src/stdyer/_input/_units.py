@@ -1,6 +1,7 @@
 """How long a unit of the coordinates is."""
 
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 
 import numpy as np
@@ -36,16 +37,13 @@ def read_scale(table: AnnData, layout: Layout, microns_per_unit: float | None) -
         return Scale(np.full(len(sections), float(microns_per_unit)), "µm")
     factors = np.full(len(sections), np.nan)
     for section, rows in enumerate(sections if DEFAULT_KEY in table.obsm else []):
-        own, sample = read_coordinates(table, DEFAULT_KEY, rows)[:, :2], subsample(np.arange(len(rows)), 500, _rng())
+        own = read_coordinates(table, DEFAULT_KEY, rows)[:, :2]
+        sample = subsample(np.arange(len(rows)), 500, np.random.default_rng(0))
         factors[section] = _own_scale(table, layout, section, rows, own, sample)
         if np.isnan(factors[section]):
             break
         factors[section] *= _stretch(own[sample], layout.coords[rows[sample], :2])
     return Scale(factors, "µm") if np.isfinite(factors).all() else Scale(np.ones(len(sections)), "coordinate units")
-
-
-def _rng() -> np.random.Generator:
-    return np.random.default_rng(0)
 
 
 def _own_scale(table: AnnData, layout: Layout, section: int, rows: Array, points: Array, sample: Array) -> float:
@@ -54,6 +52,7 @@ def _own_scale(table: AnnData, layout: Layout, section: int, rows: Array, points
     def column(name: str) -> Array:
         return np.asarray(get_column(table, name, "obs").iloc[rows[sample]], float)
 
+    @cache
     def pitch() -> float:
         return float(np.median(KDTree(points, balanced_tree=False).query(points[sample], [2])[0]))
 

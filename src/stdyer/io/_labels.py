@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import shapely
 from anndata import AnnData
-from matplotlib.colors import to_hex, to_rgb
+from matplotlib.colors import to_hex
 from natsort import natsorted
 from scipy.spatial import KDTree
 
+from stdyer._colors import qupath_class
 from stdyer._docs import shared
 from stdyer._input import Data, Layout, get_column, get_labels, get_table, positions, read_layout
 from stdyer._keys import ID_KEY, PIXELS_KEY, SECTION_KEY, Keys
@@ -114,7 +115,7 @@ def _in_pixels(data: Data, layout: Layout, table_key: str | None) -> Array:
 def _outlines(points: Array, labels: pd.Categorical, colors: list[str]) -> dict[str, Any]:
     features = []
     for code, shape in Mosaic.of(points, labels.codes).shapes().items():
-        kind = {"name": str(labels.categories[code]), "color": [round(255 * part) for part in to_rgb(colors[code])]}
+        kind = qupath_class(str(labels.categories[code]), colors[code])
         properties = {"objectType": "annotation", "classification": kind}
         features.append({"type": "Feature", "geometry": shapely.geometry.mapping(shape), "properties": properties})
     return {"type": "FeatureCollection", "features": features}

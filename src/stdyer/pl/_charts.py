@@ -8,7 +8,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from stdyer._colors import domain_colors
+from stdyer._colors import plain_colors
 from stdyer._input import Data, Layout, get_labels, get_table, read_groups
 from stdyer._results import category_colors, get_record, result_layout
 from stdyer._utils import Array, cross_count
@@ -71,7 +71,7 @@ def composition(
 def _by_condition(table: AnnData, labels: pd.Categorical, samples: Layout, condition_key: str, ax: Axes | None) -> Axes:
     rows = np.flatnonzero(samples.sections >= 0)
     conditions, names = read_groups(table, condition_key, "condition_key", rows)
-    n_domains, colors = len(labels.categories), domain_colors(None, np.zeros(0, int), len(names))
+    n_domains, colors = len(labels.categories), plain_colors(len(names))
     (axes,) = panels(ax, 1, 1, (1.2 + n_domains * (0.2 + 0.2 * len(names)), 3.2), extra_width=1.5)
     for code, color in enumerate(colors):
         own = rows[conditions == code]

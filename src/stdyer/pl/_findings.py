@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy import stats
 
-from stdyer._colors import domain_colors
+from stdyer._colors import plain_colors
 from stdyer._docs import shared
 from stdyer._features import read_feature
 from stdyer._input import Data, SpatialKey, positions, read_groups
@@ -102,7 +102,7 @@ def gradient(
             values = column[rows, None]
         counted = (cells >= 0) & (isinstance(column, pd.Categorical) or np.isfinite(column[rows]))
         means, errors = _over_samples(values[counted], cells[counted], samples.max() + 1, n_bins)
-        colors = domain_colors(None, np.zeros(0, int), len(names))
+        colors = plain_colors(len(names))
         for mean, error, color in zip(means.T, errors.T, colors, strict=True):
             panel.plot(middles, mean, color=color)
             panel.fill_between(middles, mean - error, mean + error, color=color, alpha=0.18, linewidth=0)
@@ -160,7 +160,7 @@ def comparison(
     )
     kinds, contrasts = list(tests["kind"].unique()), list(tests["contrast"].unique())
     kinds = [kinds[position] for position in positions(measures, kinds, "measures")]
-    colors = domain_colors(None, np.zeros(0, int), len(contrasts))
+    colors = plain_colors(len(contrasts))
     height = min(max_rows, tests[tests["kind"].isin(kinds)].groupby("kind")["row"].nunique().max())
     axes = panels(ax, len(kinds), len(kinds), (3.0, 1.1 + height * (0.12 + 0.1 * len(contrasts))), extra_width=2.4)
     for panel, kind in zip(axes, kinds, strict=True):

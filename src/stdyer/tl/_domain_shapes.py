@@ -4,11 +4,11 @@ from typing import Literal
 
 import geopandas
 import numpy as np
-from matplotlib.colors import to_rgb
 from spatialdata import SpatialData, sanitize_name
 from spatialdata.models import ShapesModel
 from spatialdata.transformations import Affine, BaseTransformation, Identity
 
+from stdyer._colors import qupath_class
 from stdyer._input import Data, Layout, SpatialKey, fit_affine, get_table, read_layout, regions_of
 from stdyer._keys import Keys
 from stdyer._results import category_colors, write_derived
@@ -78,7 +78,7 @@ def domain_shapes(
                     "area": shape.area,
                     "perimeter": shape.length,
                     "objectType": "annotation",
-                    "classification": {"name": name, "color": [round(255 * part) for part in to_rgb(colors[code])]},
+                    "classification": qupath_class(name, colors[code]),
                     "geometry": shape,
                 }
             )

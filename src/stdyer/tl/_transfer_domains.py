@@ -93,6 +93,7 @@ def transfer_domains(
     table = get_table(query, table_key)
     check_target(table, key_added, [use_rep, spatial_key, library_key, batch_key])
     params: dict[str, Any] = {"transferred": True}
+    tissue = None
     if isinstance(reference, DomainModel | str | os.PathLike):
         if isinstance(reference, DomainModel):
             pipeline = reference.pipeline
@@ -114,7 +115,7 @@ def transfer_domains(
 
     source = replace(source, use_rep=use_rep or pipeline.source.use_rep)
     check_target(table, key_added, [source.use_rep])
-    tissue = read_tissue(query, source, table_key)
+    tissue = tissue or read_tissue(query, source, table_key)
     rest = None
     if restriction is not None:
         if restriction["key"] not in table.obs.columns:
