@@ -16,7 +16,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install torch --no-deps --index-url https://download.pytorch.org/whl/cpu
       - run: pip install ".[doc]"
       - run: python tutorials/execute.py
         env:
