@@ -14,7 +14,7 @@ from sklearn.metrics import normalized_mutual_info_score
 import stdyer as st
 from stdyer._input import Source, read_tissue
 from stdyer._partition import choose_n_domains, cluster_factors
-from stdyer._pipeline import Constants, choose_scale, prepare
+from stdyer._preparation import Constants, choose_scale, prepare
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},

@@ -14,7 +14,7 @@ import pandas as pd
 from accuracy import partition
 from common import ari, by_group, in_workers, load, panel, parser, show
 
-from stdyer._pipeline import Constants
+from stdyer._preparation import Constants
 
 ALTERNATIVES: dict[str, list[Any]] = {
     "partition.norm_power": [0.2, 0.6],

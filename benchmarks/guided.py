@@ -16,7 +16,7 @@ from sklearn.semi_supervised import LabelSpreading
 import stdyer as st
 from stdyer._input import Source, read_tissue
 from stdyer._mixture import fit_mixture, one_hot, tied_gaussians
-from stdyer._pipeline import prepare
+from stdyer._preparation import prepare
 
 WAYS = ["scattered", "wrong", "patch", "stroke", "unequal", "other"]
 

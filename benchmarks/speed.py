@@ -1,6 +1,6 @@
 """Time and peak memory from counts to labels. Each tool runs warm, in a process of its own, under a time cap.
 
-An input is the name of a section of the panel, or KIND:UNITS with one of these kinds:
+An input is the name of a file in the folder, or KIND:UNITS with one of these kinds:
   cells   simulated, 300 genes, 10 domains, one of which covers 0.2%
   genes   the same with 18,000 sparse genes
   cohort  the same as "cells", in sections of 10,000
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 import multiprocessing
+import os
 import pkgutil
 import runpy
 import subprocess
@@ -34,16 +35,23 @@ from common import ari, best_f1, load, panel, show
 
 import stdyer as st
 
-TOOLS = ["stdyer", "backed", "model", "cli", "no_number", "srdgn", "baseline", "cellcharter", "nichepca", "banksy"]
+PEERS = ["cellcharter", "nichepca", "banksy"]
+TOOLS = ["stdyer", "backed", "model", "cli", "no_number", "guided", "srdgn", "other", "other_cli", "baseline", *PEERS]
 STAGES = {
-    "graph": "stdyer._pipeline.build_graph",
+    "graph": "stdyer._preparation.build_graph",
     "prepare": "stdyer._pipeline.prepare",
-    "mixtures": "stdyer._pipeline.cluster_factors",
+    "mixtures": "stdyer._preparation.cluster_factors",
     "train": "stdyer._networks.StDyerNetwork.fit",
 }
 
 
 def make_input(name: str, folder: Path) -> ad.AnnData:
+    if ":" not in name and name not in panel(folder).index:
+        adata = ad.read_h5ad(folder / f"{name}.h5ad")
+        if name.endswith("_types"):
+            return ad.AnnData(obs=adata.obs[["section", "cell_type"]], obsm=adata.obsm, uns={"n_domains": 10})
+        adata.obs, adata.uns = pd.DataFrame({"section": "all"}, adata.obs_names, dtype="category"), {"n_domains": 10}
+        return adata
     if ":" not in name:
         adata, annotation = load(folder, name)
         adata.obs["truth"] = annotation
@@ -80,14 +88,21 @@ def tiled(tile: ad.AnnData, n_units: int) -> ad.AnnData:
     return adata
 
 
+def inputs(adata: ad.AnnData) -> dict[str, str]:
+    return {"library_key": "section"} | (
+        {} if adata.n_vars else {"use_rep": "X_pca" if "X_pca" in adata.obsm else "cell_type"}
+    )
+
+
 def labeller(tool: str, args: argparse.Namespace) -> Callable[[ad.AnnData, int], Any]:
     def function(adata: ad.AnnData, n_domains: int) -> Any:
         method, number = "srdgn" if tool == "srdgn" else "stdyer", None if tool == "no_number" else n_domains
-        st.tl.spatial_domains(adata, number, method=method, library_key="section", accelerator=args.accelerator)
+        options = inputs(adata) | ({"labels_key": "drawn"} if "drawn" in adata.obs else {})
+        st.tl.spatial_domains(adata, number, method=method, accelerator=args.accelerator, **options)
         return adata.obs["domain"]
 
     def model(adata: ad.AnnData, n_domains: int) -> Any:
-        st.model.StDyer.setup_anndata(adata, library_key="section")
+        st.model.StDyer.setup_anndata(adata, **inputs(adata))
         fitted = st.model.StDyer(adata, n_domains)
         fitted.train(accelerator=args.accelerator)
         return fitted.predict()
@@ -95,7 +110,7 @@ def labeller(tool: str, args: argparse.Namespace) -> Callable[[ad.AnnData, int],
     if tool == "baseline":
         script = runpy.run_path(str(args.data.parent / "baseline.py"))
         return lambda adata, n_domains: script["cluster"](script["embed"](adata), n_domains, 0)
-    if tool in ("cellcharter", "nichepca", "banksy"):
+    if tool in PEERS:
         import peers
 
         return getattr(peers, tool)
@@ -129,18 +144,30 @@ def timed_stages(stack: contextlib.ExitStack, result: dict[str, float]) -> None:
         stack.enter_context(mock.patch(target, measured(result, name)(pkgutil.resolve_name(target))))
 
 
+def commands(path: Path, with_downstream: bool) -> dict[str, float]:
+    """Each in a new process, with its imports and its output."""
+    adata, fitted = ad.read_h5ad(path, backed="r"), path.with_name("fitted.h5ad")
+    keys = [f"--{name.replace('_', '-')}={value}" for name, value in inputs(adata).items()]
+    lines = {"seconds": ["run", path, "-o", fitted, f"--n-domains={adata.uns['n_domains']}", *keys]}
+    if with_downstream:
+        lines["transfer"] = ["transfer", path, "--reference", fitted, "-o", path.with_name("new.h5ad"), *keys]
+        lines["cut"] = ["cut", fitted, "--n-domains=20", "-o", path.with_name("cut.h5ad")]
+        lines["report"] = ["report", fitted, "-o", path.with_name("report.html")]
+        if "group" in adata.obs:
+            lines["compare"] = ["compare", fitted, "--condition=group", "--sample-key=section"]
+    result: dict[str, float] = {}
+    for name, line in lines.items():
+        with measured(result, name):
+            subprocess.run([sys.executable, "-m", "stdyer", *line, "--overwrite"], check=True, capture_output=True)
+    return result
+
+
 def run_tool(tool: str, path: Path, args: argparse.Namespace, pipe: Any) -> None:
     warnings.simplefilter("ignore")
     result: dict[str, float] = {}
-    if tool == "cli":
-        n_domains = ad.read_h5ad(path, backed="r").uns["n_domains"]
-        command = ["run", path, "-o", path.with_name("out.h5ad"), "--overwrite", "--library-key", "section"]
+    if tool.endswith("cli"):
         pipe.send("ready")
-        with measured(result):
-            subprocess.run(
-                [sys.executable, "-m", "stdyer", *command, f"--n-domains={n_domains}"], check=True, capture_output=True
-            )
-        return pipe.send(result)
+        return pipe.send(commands(path, args.downstream and tool == "cli"))
 
     with (
         contextlib.chdir(path.parent),
@@ -153,6 +180,9 @@ def run_tool(tool: str, path: Path, args: argparse.Namespace, pipe: Any) -> None
         adata = ad.read_h5ad(path, backed="r" if tool == "backed" else None)
         adata.var_names = np.arange(adata.n_vars).astype(str)
         truth = adata.obs.pop("truth") if "truth" in adata.obs else None
+        if tool == "guided":  # Ten labels for each domain of an unguided fit, which only has to take the same time.
+            found = label(adata.copy(), int(adata.uns["n_domains"]))
+            adata.obs["drawn"] = found.sample(frac=1, random_state=0).groupby(found, observed=True).head(10)
         pipe.send("ready")
         with contextlib.ExitStack() as stack:
             if tool in ("stdyer", "backed"):
@@ -170,8 +200,9 @@ def run_tool(tool: str, path: Path, args: argparse.Namespace, pipe: Any) -> None
 
 
 def downstream(adata: ad.AnnData, result: dict[str, float]) -> None:
-    with measured(result, "svg_ig"):
-        st.tl.svg_ig(adata)
+    if adata.n_vars:
+        with measured(result, "svg_ig"):
+            st.tl.svg_ig(adata)
     draw = st.pl.domains
     with measured(result, "plot"):
         np.ravel(draw(adata))[0].figure.savefig("plot.png", dpi=200)
@@ -181,14 +212,15 @@ def downstream(adata: ad.AnnData, result: dict[str, float]) -> None:
         "instances": st.tl.domain_instances,
         "contacts": st.tl.domain_contacts,
         "distance": partial(st.tl.distance_to_domain, domain="0"),
+        "gradient": partial(st.pl.gradient, domain="0", features="domain_confidence"),
+        "transfer": partial(st.tl.transfer_domains, reference=adata, key_added="again", **inputs(adata)),
         "cut": partial(st.tl.cut_domains, n_domains=20),
         "report": partial(st.io.write_report, path="report.html"),
     }.items():
         with measured(result, name):
             function(adata)
     result["report_mb"] = Path("report.html").stat().st_size / 1e6
-    if adata.obs["section"].nunique() > 3:
-        adata.obs["group"] = adata.obs["section"].cat.codes % 2
+    if "group" in adata.obs:
         with measured(result, "compare"):
             st.tl.compare_domains(adata, "group", sample_key="section")
     with measured(result, "metrics"):
@@ -196,14 +228,19 @@ def downstream(adata: ad.AnnData, result: dict[str, float]) -> None:
 
 
 def write_input(name: str, folder: Path, path: Path) -> None:
-    make_input(name, folder).write_h5ad(path)
+    adata = make_input(name, folder)
+    if adata.obs["section"].nunique() > 3:
+        adata.obs["group"] = adata.obs["section"].cat.codes % 2
+    adata.write_h5ad(path)
 
 
 def capped(tool: str, path: Path, args: argparse.Namespace) -> dict[str, Any]:
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=run_tool, args=(tool, path, args, sender))
-    process.start()
+    code = [str(args.other / "src")] if tool.startswith("other") else []
+    with mock.patch("sys.path", code + sys.path), mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(code)):
+        process.start()
     sender.close()
     try:
         receiver.recv()
@@ -222,7 +259,9 @@ def main() -> None:
         "data", type=lambda name: Path(name).resolve(), help="the panel's folder; baseline.py lies beside it"
     )
     arguments.add_argument("--inputs", nargs="+", default=["dlpfc_151673", "cells:1e5", "tiled:1.4e5", "cells:1e6"])
-    arguments.add_argument("--tools", nargs="+", default=["stdyer", *TOOLS[-4:]], choices=TOOLS)
+    arguments.add_argument("--tools", nargs="+", default=["stdyer", "baseline", *PEERS], choices=TOOLS)
+    arguments.add_argument("--other", type=lambda name: Path(name).resolve(), help='a checkout for the tools "other*"')
+    arguments.add_argument("--repeats", type=int, default=1, help="the tools take turns, and medians are shown")
     arguments.add_argument("--cap", type=float, default=300, help="seconds that one run may take")
     arguments.add_argument("--accelerator", default="cpu")
     arguments.add_argument("--downstream", action="store_true", help="time what follows a fit too")
@@ -233,7 +272,9 @@ def main() -> None:
             writer = multiprocessing.get_context("spawn").Process(target=write_input, args=(name, args.data, path))
             writer.start()
             writer.join()
-            show(name, pd.DataFrame([capped(tool, path, args) for tool in args.tools], args.tools))
+            tools = args.tools * args.repeats
+            runs = pd.DataFrame([capped(tool, path, args) for tool in tools], tools).groupby(level=0, sort=False)
+            show(name, runs.median(numeric_only=True).combine_first(runs.first())[runs.obj.columns])
 
 
 if __name__ == "__main__":

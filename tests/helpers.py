@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import stdyer as st
@@ -44,6 +45,9 @@ def others_may_warn():
         yield
 
 
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs signals, permissions or fork")
+
+
 def run(*command, timeout=240, **options):
     """Run a program, and leave none of its processes behind."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -52,7 +56,7 @@ def run(*command, timeout=240, **options):
             out, err = process.communicate(timeout=timeout)
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                process.kill() if os.name == "nt" else os.killpg(process.pid, signal.SIGKILL)
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 

@@ -107,7 +107,7 @@ def test_a_domain_that_is_other_tissue_in_one_sample_is_named():
     assert diagnostics(adata, "domains")["marker_agreement"].between(0.7, 1.3).all()
     from stdyer._diagnostics import diagnose
     from stdyer._input import Source, read_tissue
-    from stdyer._pipeline import prepare
+    from stdyer._preparation import prepare
 
     features = prepare(
         read_tissue(adata, Source(library_key="section")), st.model.StDyerSettings(), np.random.default_rng(0)

@@ -1,13 +1,12 @@
 import errno
 import os
-import resource
 import sys
 
 import anndata as ad
 import numpy as np
 import pytest
 import spatialdata as sd
-from helpers import ari, as_spatialdata, others_may_warn, run
+from helpers import ari, as_spatialdata, others_may_warn, posix_only, run
 
 import stdyer as st
 from stdyer.cli import _stores
@@ -97,6 +96,7 @@ def test_a_failed_write_leaves_the_earlier_output(stdyer, adata, tmp_path, monke
     assert contents(tmp_path) == before
 
 
+@posix_only
 @pytest.mark.parametrize("fault", ["killed", "file size limit"])
 def test_a_broken_off_process_leaves_the_earlier_output(adata, tmp_path, fault):
     for name in ("in", "out"):
@@ -107,7 +107,7 @@ def test_a_broken_off_process_leaves_the_earlier_output(adata, tmp_path, fault):
         script += "_stores.write_elem = lambda *_: os.kill(os.getpid(), 9); "
     else:
         limit = (tmp_path / "in.h5ad").stat().st_size + 20_000
-        script += f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, ({limit}, {limit})); "
+        script += f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit})); "
     arguments = ["run", "in.h5ad", "-o", "out.h5ad", "--n-domains=4", "--overwrite"]
     done = run(sys.executable, "-c", script + "main()", *arguments, cwd=tmp_path)
     assert done.returncode == (-9 if fault == "killed" else 1), done.stderr
@@ -115,6 +115,7 @@ def test_a_broken_off_process_leaves_the_earlier_output(adata, tmp_path, fault):
     assert before.items() <= contents(tmp_path).items()
 
 
+@posix_only
 def test_under_torchrun_one_rank_writes(adata, tmp_path):
     write(adata, tmp_path / "in.h5ad")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -135,3 +136,16 @@ def test_demo(stdyer, tmp_path, capsys):
     assert stdyer("demo") == 0
     assert (tmp_path / "stdyer-demo.png").stat().st_size > 50_000
     assert "simulated domains: 0.9" in capsys.readouterr().err
+
+
+def test_work_on_a_result_does_not_wait_for_the_libraries_of_a_fit(fitted, tmp_path):
+    write(fitted, tmp_path / "in.h5ad")
+    script = """
+import sys, stdyer as st
+adata = st.io.read("in.h5ad")
+st.tl.cut_domains(adata, 2), st.tl.compare_domains, st.tl.domain_instances(adata)
+st.pl.domains(adata), st.pl.domain_tree(adata), st.io.write_report(adata, "a.html")
+print({"torch", "scvi", "squidpy", "scanpy"} & set(sys.modules))
+"""
+    done = run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"MPLBACKEND": "agg"})
+    assert done.stdout.strip() == "set()", done.stderr

@@ -1,16 +1,22 @@
 import numpy as np
 import pytest
 import scanpy as sc
+import scipy.sparse as sp
 from helpers import ari, best_f1, domains
+from hypothesis import given
+from hypothesis import strategies as strategy
 from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import cdist
+from scipy.special import softmax
 from sklearn.mixture import GaussianMixture
 
 import stdyer as st
 from stdyer._features import FeatureConfig, Kinds, fit_genes, recognise
 from stdyer._graph import Graph, Space
 from stdyer._input import Layout, read_matrix
-from stdyer._mixture import fit_mixture, kmeans, merge_clusters
+from stdyer._mixture import fit_mixture, hard_labels, kmeans, merge_clusters, softmax_columns
 from stdyer._refine import RefineConfig, refine
+from stdyer._utils import blocks, put_rows, slice_rows
 
 
 def test_genes_are_scaled_as_scanpy_scales_them(adata):
@@ -98,3 +104,24 @@ def test_domains_that_get_no_unit_are_not_invented():
     assert len(set(labels)) == len(adata.obs["domain"].cat.categories) == adata.obsm["domain_probabilities"].shape[1]
     st.tl.transfer_domains(adata, adata, key_added="again")
     assert list(adata.obs["again"]) == list(adata.obs["domain"])
+
+
+@given(strategy.integers(0, 10**6), strategy.integers(1, 40), strategy.integers(1, 7))
+def test_quick_array_helpers_agree_with_numpy(seed, n_rows, n_columns):
+    rng = np.random.default_rng(seed)
+    values = rng.integers(3, size=(n_rows, n_columns)).astype(np.float32)  # With many ties and zeros.
+    np.testing.assert_array_equal(hard_labels(values), values.argmax(axis=1))
+    np.testing.assert_allclose(softmax_columns(values.copy()), softmax(values, axis=0), rtol=1e-5)
+    for block in blocks(n_rows, 6):
+        np.testing.assert_array_equal(slice_rows(sp.csr_array(values), block).toarray(), values[block])
+    order, table = rng.permutation(n_rows), np.zeros_like(values)
+    put_rows(table, order, np.asfortranarray(values, np.float64))
+    np.testing.assert_array_equal(table[order], values)
+
+
+def test_kmeans_ends_where_lloyds_steps_do():
+    rng = np.random.default_rng(0)
+    points = (rng.normal(size=(6, 5)).repeat(80, axis=0) + rng.normal(size=(480, 5))).astype(np.float32)
+    labels = kmeans(points, 6, rng, n_steps=100)
+    centres = np.array([points[labels == cluster].mean(axis=0) for cluster in range(6)])
+    np.testing.assert_array_equal(labels, cdist(points, centres).argmin(axis=1))

@@ -6,12 +6,13 @@ import sys
 import anndata as ad
 import pandas as pd
 import pytest
-from helpers import domains, others_may_warn, run
+from helpers import domains, others_may_warn, posix_only, run
 
 from stdyer import _limits
 from stdyer.train._runner import Runner
 
 
+@posix_only
 def test_each_slurm_task_writes_its_own_result_and_keeps_the_files_mode(adata, tmp_path):
     adata.obs.index = adata.obs.index.astype("string")
     with (
@@ -29,6 +30,7 @@ def test_each_slurm_task_writes_its_own_result_and_keeps_the_files_mode(adata, t
     assert (tmp_path / "out.h5ad").stat().st_mode & 0o777 == 0o600
 
 
+@posix_only
 def test_sigterm_in_training_is_a_failure():
     script = """
 import os, signal, stdyer as st

@@ -7,7 +7,7 @@ import stdyer as st
 from stdyer._input import Source, read_tissue
 from stdyer._networks import StDyerNetwork
 from stdyer._partition import Partition
-from stdyer._pipeline import prepare
+from stdyer._preparation import prepare
 from stdyer.train._data import TrainingSet
 from stdyer.train._runner import Runner
 

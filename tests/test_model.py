@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, ari, domains, run
+from helpers import QUICK, ari, domains, posix_only, run
 
 import stdyer as st
 
@@ -83,6 +83,7 @@ np.save(f"{folder}/labels{os.environ.get('LOCAL_RANK', 0)}.npy", adata.obs["doma
 """
 
 
+@posix_only
 @pytest.mark.parametrize(
     ("strategy", "start"), [("ddp", "mixture"), ("ddp_fork", "consensus"), ("ddp_fork", "mixture")]
 )

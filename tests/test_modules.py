@@ -6,7 +6,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 
 import stdyer as st
 from stdyer._input import Layout, Source, read_tissue
-from stdyer._pipeline import prepare
+from stdyer._preparation import prepare
 from stdyer.module._base import floored
 from stdyer.module._srdgn import spatial_loss
 from stdyer.train import SRDGNPlan, StDyerPlan

@@ -15,7 +15,8 @@ from stdyer._features import FeatureConfig
 from stdyer._graph import GraphConfig
 from stdyer._input import Source, read_tissue
 from stdyer._networks import StDyerNetwork
-from stdyer._pipeline import Constants, Pipeline
+from stdyer._pipeline import Pipeline
+from stdyer._preparation import Constants
 from stdyer._refine import RefineConfig
 from stdyer._state._migrations import MIGRATIONS
 from stdyer._state._schema import FORMAT, SCHEMA

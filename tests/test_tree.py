@@ -19,7 +19,7 @@ from stdyer._graph import unit_spacing, wide_mean
 from stdyer._input import Layout, Source, read_tissue
 from stdyer._partition import cluster_factors
 from stdyer._partition._levels import _agreement_after_joining
-from stdyer._pipeline import prepare
+from stdyer._preparation import prepare
 
 
 def nests(fine, coarse):
@@ -193,6 +193,24 @@ def test_faint_regions_and_small_islets_each_get_their_scale(tmp_path):
         adata.write_h5ad(tmp_path / "a.h5ad")
     st.tl.transfer_domains(adata, ad.read_h5ad(tmp_path / "a.h5ad"), key_added="again")
     assert ari(labels, adata.obs["again"]) > 0.999
+
+
+def test_markers_explain_the_labels_that_the_model_gives_beside_islands():
+    adata = st.datasets.simulate(6000, 3, rare_share=0.03, rare_pieces=12, fold_change=20, n_markers=10)
+    islet, counts = np.asarray(adata.obs["truth"] == "D2"), adata.X.toarray()
+    distance = KDTree(adata.obsm["spatial"][islet]).query(adata.obsm["spatial"])[0]
+    shore = np.flatnonzero(~islet)[np.argsort(distance[~islet])[:100]]
+    adata.X = counts + np.isin(np.arange(6000), shore)[:, None] * np.rint(0.4 * counts[islet].mean(axis=0))
+    st.model.StDyer.setup_anndata(adata)
+    model = st.model.StDyer(adata, 3)
+    model.train()
+    pipeline = model.pipeline
+    graph, features = pipeline.transform(read_tissue(adata, Source()))
+    assert graph.sides is not None
+    seen = []
+    pipeline.network.module.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    pipeline.explain(graph, features, [shore], np.eye(3, dtype=bool)[:1], 10)
+    np.testing.assert_allclose(seen[0][:, 0, : features.factors.shape[1]], features.factors[shore], atol=1e-3)
 
 
 def test_a_cell_type_that_only_clumps_is_no_island():

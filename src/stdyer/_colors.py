@@ -77,7 +77,7 @@ def _touching(layout: Layout, labels: Array, n_domains: int) -> Array:
         rows = subsample(rows[labels[rows] >= 0], max(1000, 30_000 // len(sections)), np.random.default_rng(0))
         if len(rows) > 1:
             points = layout.coords[rows]
-            near = KDTree(points).query(points, min(6, len(rows)))[1]
+            near = KDTree(points, balanced_tree=False).query(points, min(6, len(rows)), workers=-1)[1]
             touching[labels[rows, None], labels[rows[near]]] = True
     np.fill_diagonal(touching, False)
     return touching | touching.T

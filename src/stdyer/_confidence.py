@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import erf, softmax
+from scipy.special import erf
 
 from stdyer._features import Features
 from stdyer._graph import Graph
-from stdyer._mixture import one_hot, tied_gaussians
-from stdyer._utils import Array, Config, blocks, thread_map
+from stdyer._mixture import one_hot, softmax_columns, tied_gaussians
+from stdyer._utils import Array, Config, put_rows
 
 # 1 is left to the units that the user has labelled.
 _SUREST = 0.999
@@ -66,30 +66,30 @@ class ConfidenceModel:
         np.fill_diagonal(ways, np.inf)
         return erf((ways.min(axis=1) + 1e-6) / (np.sqrt(2) * features.uncertainty[:, None] + 1e-12))
 
-    def __call__(self, features: Features, graph: Graph, probabilities: Array) -> Array:
+    def __call__(self, features: Features, graph: Graph, probabilities: Array, labels: Array) -> Array:
         """The confidence of every unit, from 0 to 1, were its batch's shift certain."""
-        config, labels = self.config, probabilities.argmax(axis=1)
-        support, typical = np.empty_like(probabilities), np.empty(len(labels), np.float32)
+        config = self.config
+        support, typical = np.empty(probabilities.shape, np.float32), np.empty(len(labels), np.float32)
         confidence = np.empty(len(labels), np.float32)
 
-        def assess(rows: slice) -> None:
+        def assess(rows: Array) -> None:
             profiles = features.profiles(graph, rows)
-            agreement = softmax((profiles @ self.weights.T + self.biases) / config.temperature, axis=1)
-            support[rows] = (agreement + probabilities[rows]) / 2
-            distances = (((profiles - self.means[labels[rows]]) @ self.whitening) ** 2).sum(axis=1)
-            typical[rows] = 1 / (
-                1 + (distances / (config.reach * self.usual_distance[labels[rows]])) ** config.steepness
-            )
+            agreement = softmax_columns((self.weights @ profiles.T + self.biases[:, None]) / config.temperature)
+            put_rows(support, rows, (agreement.T + probabilities.take(rows, axis=0)) / 2)
+            own = labels[rows]
+            offsets = (profiles - self.means.take(own, axis=0)) @ self.whitening
+            distances = np.einsum("ij,ij->i", offsets, offsets) / (config.reach * self.usual_distance[own])
+            typical[rows] = 1 / (1 + distances**config.steepness)
             if features.unseen is not None:
                 unseen = (graph.mean(features.unseen, rows) ** 2).max(axis=1, initial=0)
                 typical[rows] /= 1 + (unseen / config.unseen_reach**2) ** config.steepness
 
-        def pool(rows: slice) -> None:
+        def pool(rows: Array) -> None:
             around = graph.mean(support, rows)
             confidence[rows] = around[np.arange(len(around)), labels[rows]] * typical[rows]
 
         for step in (assess, pool):
-            thread_map(step, blocks(len(labels)))
+            graph.by_patches(step)
         empty = np.flatnonzero(features.empty)
         confidence[empty[(graph.neighbors[empty] < 0).all(axis=1)]] = 0
         return confidence.clip(0, _SUREST)

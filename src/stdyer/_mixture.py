@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stdyer._utils import Array, group_matrix, group_means
+from stdyer._utils import Array, group_means
 
 # A mixture stops once no mean moves by this share of the points' spread.
 _SETTLED = 0.01
@@ -41,7 +41,7 @@ def tied_gaussians(
     """Fit components to soft `memberships`. `scatter` is `points.T @ points`, where that is already known."""
     if scatter is None:
         scatter = points.T.astype(np.float64) @ points
-    sizes = memberships.sum(axis=0).astype(np.float64) + 1e-3
+    sizes = (np.ones(len(points), memberships.dtype) @ memberships).astype(np.float64) + 1e-3
     means = memberships.T @ points / sizes[:, None]
     covariance = (scatter - (means.T * sizes) @ means) / len(points)
     ridge = shrinkage * np.trace(covariance) + 1e-5 * np.trace(scatter) / len(points)
@@ -63,15 +63,17 @@ def fit_mixture(
 
     Each point may have a log `prior` of its own, beside which the mixture has the weight `evidence`.
     """
-    points = points - points.mean(axis=0)
-    scatter = points.T.astype(np.float64) @ points
     # Components by units, because numpy reduces over long rows several times faster than over short ones.
-    columns = np.ascontiguousarray(points.T)
-    memberships = np.ascontiguousarray((labels if labels.ndim == 2 else one_hot(labels, n_components)).T)
-    means, settled = np.zeros((n_components, 1)), _SETTLED**2 * np.trace(scatter) / len(points)
+    columns = points.T.copy()
+    columns -= columns.mean(axis=1, keepdims=True)
+    points, scatter = columns.T, (columns @ columns.T).astype(np.float64)
+    memberships = np.array(
+        labels.T if labels.ndim == 2 else labels == np.arange(n_components)[:, None], np.float32, order="C"
+    )
+    means, settled = np.full((n_components, 1), np.inf), _SETTLED**2 * np.trace(scatter) / len(points)
     for _ in range(n_steps):
         fitted = tied_gaussians(points, memberships.T, shrinkage, scatter)
-        if ((fitted.means - means) ** 2).sum(axis=1).max() < settled and means.any():
+        if ((fitted.means - means) ** 2).sum(axis=1).max() < settled:
             break
         means, (weights, biases) = fitted.means, fitted.classifier(prior_power)
         memberships = weights @ columns
@@ -79,10 +81,16 @@ def fit_mixture(
         if prior is not None:
             memberships *= evidence
             memberships += prior.T
-        memberships -= memberships.max(axis=0)
-        np.exp(np.maximum(memberships, -30, out=memberships), out=memberships)  # Denormal numbers are slow.
-        memberships /= memberships.sum(axis=0)
+        softmax_columns(memberships)
     return memberships.T
+
+
+def softmax_columns(logits: Array) -> Array:
+    """Turn each column into probabilities, in place."""
+    logits -= logits.max(axis=0)
+    np.exp(np.maximum(logits, -30, out=logits), out=logits)  # Denormal numbers are slow.
+    logits /= logits.sum(axis=0)
+    return logits
 
 
 def one_hot(labels: Array, n_labels: int) -> Array:
@@ -108,21 +116,37 @@ def kmeans(points: Array, n_clusters: int, rng: np.random.Generator, n_steps: in
         return np.column_stack([-2 * centres, norms, np.ones_like(norms)]) @ columns
 
     seeds = [rng.integers(n_points)]
-    nearest = distances_to(points[seeds])[0].clip(0)
+    nearest = np.maximum(distances_to(points[seeds])[0], 0)
     for _ in range(n_clusters - 1):
         mass = np.cumsum(nearest, dtype=np.float64)
         trials = np.searchsorted(mass, rng.random(4) * mass[-1])
-        outcomes = np.minimum(nearest, distances_to(points[trials]))
+        outcomes = distances_to(points[trials])
+        np.minimum(outcomes, nearest, out=outcomes)
         best = outcomes.sum(axis=1).argmin()
         seeds.append(trials[best])
-        nearest = outcomes[best].clip(0)
+        nearest = np.maximum(outcomes[best], 0)
+
+    def members_of(centres: Array) -> Array:
+        """Clusters by points. numpy's `argmin` would take longer than the distances."""
+        distances = distances_to(centres)
+        return np.equal(distances, distances.min(axis=0), out=distances)
 
     centres = points[seeds]
-    for _ in range(n_steps):
-        labels = (columns[:-1].T @ np.vstack([-2 * centres.T, (centres**2).sum(axis=1)])).argmin(axis=1)
-        sizes, sums = np.bincount(labels, minlength=n_clusters)[:, None], group_matrix(labels, n_clusters) @ points
-        centres = np.where(sizes > 0, sums / sizes.clip(1), centres).astype(points.dtype)
-    return labels
+    for _ in range(n_steps - 1):
+        sums = members_of(centres) @ columns[:-1].T
+        centres = np.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:].clip(1), centres)
+    return _first_marked(members_of(centres))
+
+
+def hard_labels(memberships: Array) -> Array:
+    """The likeliest component of each point, from the result of `fit_mixture`, on which `argmax` is slow."""
+    return _first_marked(memberships.T.max(axis=0) == memberships.T)
+
+
+def _first_marked(marks: Array) -> Array:
+    """The first row that is set, in each column."""
+    ranks = np.arange(len(marks), 0, -1, dtype=np.int16)[:, None]
+    return len(marks) - (marks * ranks).max(axis=0).astype(np.intp)
 
 
 def ward_joins(means: Array, sizes: Array) -> Joins:
@@ -150,7 +174,7 @@ def ward_joins(means: Array, sizes: Array) -> Joins:
 
 def merged_clusters(points: Array, labels: Array, numbers: Iterable[int]) -> Iterator[Array]:
     """The labels after joining clusters by Ward's rule, down to each of the descending `numbers`."""
-    labels = np.unique(labels, return_inverse=True)[1]
+    labels = (np.cumsum(np.bincount(labels) > 0) - 1)[labels]  # Without the empty clusters.
     sizes = np.bincount(labels)
     joins, owner = iter(ward_joins(group_means(points, labels, len(sizes)), sizes)), np.arange(len(sizes))
     for number in numbers:

@@ -10,7 +10,7 @@ from sklearn.preprocessing import minmax_scale
 
 from stdyer._graph import Graph, window_mean
 from stdyer._settings import Refinement
-from stdyer._utils import Array, Config, blocks, subsample, thread_map
+from stdyer._utils import Array, Config, blocks, put_rows, subsample
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,23 @@ def refine(method: Refinement, probabilities: Array, graph: Graph, config: Refin
     """Probabilities that are smoother in space. A domain that would vanish keeps its units as they were."""
     if method == "none":
         return probabilities
-    refined = np.empty_like(probabilities)
+    refined, labels = np.empty(probabilities.shape, probabilities.dtype), probabilities.argmax(axis=1)
     if method == "vote":
         say = min(1, graph.width / config.full_vote_neighbors) ** 2
 
-        def vote(rows: slice) -> None:
-            voters = graph.neighbors[rows, : config.n_voters]
-            weight = say * (voters >= 0).sum(axis=1, keepdims=True, dtype=np.float32)
-            own = 1 + say * config.sure_votes * probabilities[rows].max(axis=1, keepdims=True) ** 10
-            refined[rows] = (own * probabilities[rows] + weight * window_mean(probabilities, voters)) / (own + weight)
+        def vote(rows: Array) -> None:
+            voters, before = graph.windows(rows, config.n_voters)[:, 1:], probabilities.take(rows, axis=0)
+            weight = say * ((voters >= 0) @ np.ones((voters.shape[1], 1), np.float32))
+            own = 1 + say * config.sure_votes * np.take_along_axis(before, labels[rows, None], axis=1) ** 10
+            put_rows(refined, rows, (own * before + weight * window_mean(probabilities, voters)) / (own + weight))
 
-        thread_map(vote, blocks(len(refined)))
+        graph.by_patches(vote)
     else:
         for rows in graph.layout.rows():
             refined[rows] = _predict_from_position(graph.layout.coords[rows], probabilities[rows], config)
-    before = probabilities.argmax(axis=1)
-    restored = np.zeros(len(before), bool)
+    restored = np.zeros(len(labels), bool)
     while True:
-        lost = np.bincount(refined.argmax(axis=1), minlength=refined.shape[1])[before] == 0
+        lost = np.bincount(refined.argmax(axis=1), minlength=probabilities.shape[1])[labels] == 0
         if not (lost & ~restored).any():
             return refined
         refined[lost] = probabilities[lost]

@@ -86,7 +86,9 @@ class Tree:
             assert split is not None
             rows = np.flatnonzero(leaves == parent)
             leaves[rows[profiles[rows] @ split.weights + split.bias > 0]] = node
-            parents.append(parent), domains.append(domains[parent]), splits.append(split)  # type: ignore[func-returns-value]
+            parents.append(parent)
+            domains.append(domains[parent])
+            splits.append(split)
             proposals[parent], new = map(propose, zip((parent, node), rng.spawn(2), strict=True))
             proposals.append(new)
 
@@ -188,22 +190,23 @@ def _best_split(
     if len(rows) < 2 * config.min_leaf_units:
         return None
     part = views.select(sample := subsample(rows, config.split_units, rng))
-    centre = profiles[sample].mean(axis=0)
+    own = profiles.take(sample, axis=0)
+    centre = own.mean(axis=0)
+    linked = part.links >= 0
     best = None
     for share, n_fine in zip(config.factor_shares, config.n_fine, strict=True):
         width = min(max(2, round(share * len(centre))), len(centre))
-        points = profiles[sample, :width] - centre[:width]
+        points = own[:, :width] - centre[:width]
         first = merge_clusters(points, kmeans(points, min(n_fine, len(points)), rng, 3), 2)
         memberships = fit_mixture(points, first, 2, shrinkage=config.shrinkage, n_steps=6)
         weights, biases = tied_gaussians(points, memberships, config.shrinkage).classifier()
         weights = np.pad(weights[1] - weights[0], (0, len(centre) - width))
         bias = np.float32(biases[1] - biases[0] - weights @ centre)
-        sides = (profiles[sample] @ weights + bias > 0).astype(int)
+        sides = (own @ weights + bias > 0).astype(int)
         if np.bincount(sides, minlength=2).min() < config.min_leaf_units:
             continue
         # Cohen's kappa between linked units, which is low for speckle.
-        units, slots = np.nonzero(part.links >= 0)
-        apart = (sides[units] != sides[part.links[units, slots]]).sum() / max(1, len(units))
+        apart = np.count_nonzero((sides.take(part.links) != sides[:, None]) & linked) / max(1, linked.sum())
         together = max(0.05, 1 - apart / (2 * sides.var()))
         worth = len(rows) * explained_variance(part.own, sides, 2) * together
         if best is None or worth > best.worth:

@@ -48,6 +48,19 @@ def blocks(n: int, size: int = 2**16) -> list[slice]:
     return [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
 
+def slice_rows(values: sp.csr_array, rows: slice) -> sp.csr_array:
+    """`values[rows]`, at the speed of a copy. scipy's slicing looks at every column index twice."""
+    ends = values.indptr[rows.start : rows.stop + 1]
+    own = slice(ends[0], ends[-1])
+    return sp.csr_array((values.data[own], values.indices[own], ends - ends[0]), (len(ends) - 1, values.shape[1]))
+
+
+def put_rows(table: Array, rows: Array, values: Array) -> None:
+    """`table[rows] = values`, several times faster: numpy moves each row as one item."""
+    row = np.dtype((np.void, table.strides[0]))
+    table.view(row).put(rows, np.ascontiguousarray(values, table.dtype).view(row))
+
+
 def subsample(items: Array, size: int | None, rng: np.random.Generator) -> Array:
     """At most `size` of `items`, in their original order."""
     if size is None or len(items) <= size:
@@ -70,8 +83,8 @@ def group_matrix(codes: Array, n_groups: int, weights: Array | float = 1.0) -> s
 def group_means(values: Array | sp.csr_array, codes: Array, n_groups: int) -> Array:
     """The mean row of each group, and zeros for an empty one."""
     sizes = np.bincount(codes, minlength=n_groups)
-    means = group_matrix(codes, n_groups, 1 / sizes[codes]).tocsr() @ values
-    return means.toarray() if sp.issparse(means) else means
+    members = group_matrix(codes, n_groups, 1 / sizes[codes])
+    return (members.tocsr() @ values).toarray() if sp.issparse(values) else members @ values
 
 
 def cross_count(first: Array, second: Array, shape: tuple[int, int]) -> Array:

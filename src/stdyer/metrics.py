@@ -7,6 +7,7 @@ import pandas as pd
 from scipy.spatial import KDTree
 from sklearn import metrics
 
+from stdyer._docs import shared
 from stdyer._input import Data, SpatialKey, get_labels, get_table
 from stdyer._keys import Keys
 from stdyer._results import result_layout
@@ -19,6 +20,7 @@ _MAX_SILHOUETTE_UNITS = 5000
 _MAX_CONTINUITY_UNITS = 100_000
 
 
+@shared
 def evaluate(
     data: Data,
     *,
@@ -33,14 +35,11 @@ def evaluate(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
-    key
-        The column of `obs` with the domains.
+    {data}
+    {any_key}
     truth_key
         The column of `obs` with an annotation. Units without one are left out of ARI and NMI.
-    spatial_key, library_key, table_key
-        As in :func:`stdyer.tl.spatial_domains`; by default those of the fit.
+    {layout_keys}
     rng
         A seed or a generator, for the samples.
 

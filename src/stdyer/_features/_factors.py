@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 
 from stdyer._graph import window_mean
@@ -84,8 +83,10 @@ def fit_projection(sample: Sample, offsets: Array, n_factors: int) -> Projection
     shared = scores.T @ window_mean(scores.astype(np.float32), sample.neighbors)
     total = scores.T @ scores
     total += (1e-6 * np.trace(total) / len(total) + 1e-12) * np.eye(len(total))
-    agreement, directions = scipy.linalg.eigh((shared + shared.T) / 2, total)
-    agreement, directions = agreement[::-1][:n_factors].clip(1e-3, 1), directions[:, ::-1][:, :n_factors]
+    # scipy could solve this in one call, but its own BLAS would wait for numpy's threads to let go of the cores.
+    whitening = np.linalg.inv(np.linalg.cholesky(total)).T
+    agreement, directions = np.linalg.eigh(whitening.T @ (shared + shared.T) / 2 @ whitening)
+    agreement, directions = agreement[::-1][:n_factors].clip(1e-3, 1), whitening @ directions[:, ::-1][:, :n_factors]
     scale = agreement**config.agreement_power
     weights = components @ directions * np.sqrt(n_units) * scale
     # An eigenvector's sign is arbitrary; fixing it keeps results stable under rounding.

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from stdyer._input import Matrix
 from stdyer._log import warn
-from stdyer._utils import Array, subsample
+from stdyer._utils import Array, blocks, slice_rows, subsample, thread_map
 
 from ._config import FeatureConfig
 from ._values import Kinds, ValueKind, row_totals, smallest_per_row
@@ -21,6 +21,7 @@ _CONTROL = re.compile(
     re.IGNORECASE,
 )
 _MAX_ROWS = 25_000
+_BLOCK_VALUES = 2**18
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
         values = rows[:, columns]
         ranked = normalise(values, kind, _depth(values, kind)) if kind.is_expression else values
         # Ties are broken by the values themselves, so that the order of the columns never matters.
-        fingerprint = np.random.default_rng(0).random(ranked.shape[0]) @ ranked
+        fingerprint = np.random.default_rng(0).random(ranked.shape[0], np.float32) @ ranked
         columns = columns[np.lexsort((fingerprint, -_moments(ranked)[1].astype(np.float32)))[:n_genes]]
 
     values = rows[:, columns]
@@ -179,8 +180,11 @@ def normalise(rows: sp.csr_array, kind: ValueKind, depth: float, *, log: bool = 
 
 
 def _moments(rows: sp.csr_array) -> tuple[Array, Array]:
-    values, shares = rows.data.astype(np.float64), np.full(rows.shape[0], 1 / rows.shape[0])
-    mean, square = (
-        shares @ sp.csr_array((data, rows.indices, rows.indptr), rows.shape) for data in (values, values**2)
-    )
+    def sums(block: slice) -> Array:
+        part = slice_rows(rows, block)
+        values, ones = part.data.astype(np.float64), np.ones(part.shape[0])
+        return np.stack([ones @ sp.csr_array((v, part.indices, part.indptr), part.shape) for v in (values, values**2)])
+
+    size = max(1, _BLOCK_VALUES * rows.shape[0] // max(1, rows.nnz))
+    mean, square = np.sum(thread_map(sums, blocks(rows.shape[0], size)), axis=0) / rows.shape[0]
     return mean, np.sqrt((square - mean**2).clip(0))

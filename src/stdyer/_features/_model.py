@@ -37,7 +37,7 @@ class Features:
     unseen: Array | None = None
     wide: WideMean | None = None
 
-    def profiles(self, graph: Graph, units: Array | slice) -> Array:
+    def profiles(self, graph: Graph, units: Array) -> Array:
         """The mean factors around `units`, at the scale at which domains are told apart."""
         narrow = graph.mean(self.factors, units)
         return narrow if self.wide is None else (narrow + self.wide.around(graph, units)) / 2

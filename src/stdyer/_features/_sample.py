@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from stdyer._graph import Graph, positions_among, window_mean
-from stdyer._utils import Array, blocks, group_means, group_rows, subsample, thread_map
+from stdyer._graph import Graph, positions_among, reached, window_mean
+from stdyer._utils import Array, blocks, group_means, group_rows, slice_rows, subsample, thread_map
 
 from ._batch_effects import Moments
 from ._config import FeatureConfig
@@ -15,6 +15,7 @@ from ._genes import GeneReader
 
 _MIN_PATCHES_PER_BATCH = 12
 _MAX_DIFFERENCES = 10
+_BLOCK_VALUES = 2**20
 
 
 def sample_patches(graph: Graph, batches: Array, n_genes: int, rng: np.random.Generator) -> Array:
@@ -28,8 +29,7 @@ def sample_patches(graph: Graph, batches: Array, n_genes: int, rng: np.random.Ge
     groups = group_rows(batches)
     fewest = min(_MIN_PATCHES_PER_BATCH, -(-n_seeds // len(groups)))
     seeds = [subsample(own, max(fewest, n_seeds * len(own) // len(rows)), rng) for own in groups]
-    patches = np.unique(graph.windows(np.concatenate(seeds)))
-    return patches[patches >= 0]
+    return np.flatnonzero(reached(graph.windows(np.concatenate(seeds)), len(rows)))
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,16 @@ class Sample:
         """The sums of squares and products within batches, genes by genes."""
         n_units, n_genes = self.values.shape
         scatter = np.zeros((n_genes, n_genes), np.float32)
-        for rows in blocks(n_units, 2**23 // n_genes + 1):
-            chunk = self.values[rows].toarray() - (self.means + self.centre)[self.batches[rows]]
+        for rows in blocks(n_units, int(np.clip(2 * n_genes, _BLOCK_VALUES // n_genes, 32 * _BLOCK_VALUES // n_genes))):
+            chunk = self._dense(rows, self.means)
             scatter += chunk.T @ chunk
         return scatter
+
+    def _dense(self, rows: slice, offsets: Array) -> Array:
+        """The z-scores of `rows`, less each batch's `offsets`."""
+        chunk, centres = slice_rows(self.values, rows).toarray(), (offsets + self.centre).astype(np.float32)
+        chunk -= centres if len(centres) == 1 else centres[self.batches[rows]]
+        return chunk
 
     def components(self, scatter: Array) -> Array:
         """The leading eigenvectors of `scatter`, as many as this sample can support."""
@@ -82,10 +88,9 @@ class Sample:
 
     def scores(self, axes: Array, offsets: Array) -> Array:
         """The z-scores, less each batch's `offsets`, along `axes`."""
-        # In single precision, the rounding would depend on the order of the genes.
-        axes = axes.astype(np.float64)
-        parts = thread_map(lambda rows: self.values[rows] @ axes, blocks(len(self.batches), 2048))
-        return (np.vstack(parts) - ((offsets + self.centre) @ axes)[self.batches]).astype(np.float32).astype(np.float64)
+        axes, size = axes.astype(np.float32), _BLOCK_VALUES // len(axes)
+        parts = thread_map(lambda rows: self._dense(rows, offsets) @ axes, blocks(len(self.batches), size))
+        return np.concatenate(parts, dtype=np.float64)
 
     def patterns(self, n: int, known: Array | None = None) -> Array:
         """Up to `n` orthonormal directions, beside the `known` ones, with the most variance in space within batches."""

@@ -5,7 +5,7 @@ from ._islands import IslandConfig, Islands
 from ._neighborhood import Graph, GraphConfig, Neighborhood, build_graph
 from ._spatial import Space, nearest_among
 from ._wide import WideMean, unit_spacing, wide_mean
-from ._windows import order_along_layers, positions_among, window_mean, with_self
+from ._windows import order_along_layers, positions_among, reached, window_mean, with_self
 
 __all__ = [
     "Graph",
@@ -20,6 +20,7 @@ __all__ = [
     "nearest_among",
     "order_along_layers",
     "positions_among",
+    "reached",
     "rewire",
     "unit_spacing",
     "wide_mean",

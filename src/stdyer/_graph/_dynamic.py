@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from stdyer._settings import DynamicGraph
-from stdyer._utils import Array, blocks
+from stdyer._utils import Array, blocks, thread_map
 
 from ._windows import positions_among
 
@@ -74,10 +74,12 @@ def incoming_edges(table: Array, units: Array, neighbors: Array) -> sp.csr_array
     wanted = position >= 0
 
     def edges(rows: Array, lists: Array, active: Array | bool) -> tuple[Array, Array, Array]:
-        row, slot = np.nonzero(wanted[lists] & active)
+        row, slot = np.divmod(np.flatnonzero(wanted.take(lists) & active), lists.shape[1])
         return position[lists[row, slot]], rows[row], 1 / (lists[row] >= 0).sum(axis=1)
 
     parts = [edges(units, neighbors, True)]
-    parts += [edges(np.arange(b.start, b.stop), table[b], ~wanted[b, None]) for b in blocks(len(table), 2**18)]
+    parts += thread_map(
+        lambda b: edges(np.arange(b.start, b.stop), table[b], ~wanted[b, None]), blocks(len(table), 2**14)
+    )
     sources, targets, weights = map(np.concatenate, zip(*parts, strict=True))
     return sp.csr_array((weights.astype(np.float32), (sources, targets)), shape=(len(units), len(table)))

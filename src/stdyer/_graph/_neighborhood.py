@@ -1,15 +1,16 @@
 """A tissue's graph, and the size of its neighbourhoods."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stdyer._input import Layout, Tissue
 from stdyer._settings import MAX_NEIGHBORS, Settings
-from stdyer._utils import Array, Config, blocks, thread_map
+from stdyer._utils import Array, Config, blocks, put_rows, thread_map
 
 from ._islands import Islands
-from ._spatial import Space, user_table
+from ._spatial import PATCH_UNITS, Space, user_table
 from ._windows import window_mean, with_self
 
 
@@ -41,6 +42,16 @@ class Graph:
     sides: Array | None = None
 
     @property
+    def order(self) -> Array:
+        """All units, with near ones together where that is known. Work in this order finds its windows in the cache."""
+        return np.arange(len(self.neighbors)) if self.space is None else self.space.order
+
+    def by_patches(self, function: Callable[[Array], None], wanted: Array | None = None) -> None:
+        """Call `function` in threads on patches of near units, which cover all units or those that are `wanted`."""
+        order = self.order if wanted is None else self.order[wanted[self.order]]
+        thread_map(function, (order[block] for block in blocks(len(order), PATCH_UNITS)))
+
+    @property
     def width(self) -> int:
         """The most neighbours that a unit has."""
         return self.neighbors.shape[1]
@@ -53,33 +64,32 @@ class Graph:
         sections = self.layout.sections.astype(np.int64) * (int(self.sides.max()) + 1) + self.sides
         return replace(self.layout, sections=sections)
 
-    def windows(self, units: Array | slice, width: int | None = None) -> Array:
+    def windows(self, units: Array, width: int | None = None) -> Array:
         """Each of `units`, followed by its nearest `width` neighbours."""
-        rows = np.arange(*units.indices(len(self.neighbors))) if isinstance(units, slice) else units
-        return with_self(rows, self.neighbors[units, :width])
+        return with_self(units, self.neighbors.take(units, axis=0)[:, :width])
 
-    def mean(self, values: Array, units: Array | slice, width: int | None = None) -> Array:
+    def mean(self, values: Array, units: Array, width: int | None = None) -> Array:
         """The profiles of `units`: the mean of `values` in their windows."""
         return window_mean(values, self.windows(units, width))
 
-    def smooth(self, values: Array, width: int | None = None) -> Array:
-        """The profile of every unit."""
-        profiles = np.empty_like(values)
+    def smooth(self, values: Array, width: int | None = None, wanted: Array | None = None) -> Array:
+        """The profile of every unit, or of those that are `wanted` and zeros for the others."""
+        profiles = np.zeros(values.shape, values.dtype)
 
-        def average(rows: slice) -> None:
-            profiles[rows] = self.mean(values, rows, width)
+        def average(rows: Array) -> None:
+            put_rows(profiles, rows, self.mean(values, rows, width))
 
-        thread_map(average, blocks(len(values)))
+        self.by_patches(average, wanted)
         return profiles
 
     def within(self, labels: Array) -> "Graph":
         """Without the edges between units whose `labels` differ."""
-        neighbors = self.neighbors.copy()
+        neighbors, small = np.empty_like(self.neighbors), labels.astype(np.min_scalar_type(labels.max()))
 
         def cut(rows: slice) -> None:
-            neighbors[rows][labels[neighbors[rows]] != labels[rows, None]] = -1
+            neighbors[rows] = np.where(small.take(self.neighbors[rows]) == small[rows, None], self.neighbors[rows], -1)
 
-        thread_map(cut, blocks(len(labels)))
+        thread_map(cut, blocks(len(labels), PATCH_UNITS))
         sides = labels if self.sides is None else labels * (int(self.sides.max()) + 1) + self.sides
         return replace(self, neighbors=neighbors, sides=sides)
 

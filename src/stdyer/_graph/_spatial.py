@@ -11,20 +11,17 @@ from scipy.spatial import KDTree
 
 from stdyer._input import Layout
 from stdyer._settings import MAX_NEIGHBORS
-from stdyer._utils import Array, group_rows, subsample, thread_map
+from stdyer._utils import Array, blocks, group_rows, subsample, thread_map
 
-with warnings.catch_warnings():
-    # Importing squidpy warns about its own docstrings and dependencies.
-    warnings.simplefilter("ignore")
-    from squidpy.gr.neighbors import KNNBuilder
-
-TILE_UNITS = 65_536
+TILE_UNITS = 40_000
+# This many near units, with their windows, fit in a processor's cache.
+PATCH_UNITS = 8192
 _N_PROBES = 1000
 
 
 @dataclass(frozen=True)
 class _Section:
-    rows: Array
+    rows: Array  # In the order of the tree, in which near units follow each other.
     pool: Array  # The rows that may be neighbours: the section's own first, then those of adjacent ones in a stack.
     tree: KDTree
     max_length: float
@@ -45,19 +42,30 @@ class Space:
 
         def index(position: int) -> _Section:
             own = rows[position]
-            if (layout.coords[own] == layout.coords[own[0]]).all() and len(own) > n_neighbors:
+            if len(own) > n_neighbors and all((axis[own] == axis[own[0]]).all() for axis in layout.coords.T):
                 name = layout.section_names[position]
                 raise ValueError(f"All {len(own)} units of section {name!r} lie at one point. Give their positions.")
             adjacent = [rows[other] for other in (position - 1, position + 1) if stack and 0 <= other < len(rows)]
             pool = np.concatenate([own, *adjacent])
-            tree = KDTree(self.coords[pool], balanced_tree=False)
-            return _Section(own, pool, tree, radius or gap * _reach(tree, n_neighbors))
+            tree = KDTree(self.coords.take(pool, axis=0), leafsize=32, compact_nodes=False, balanced_tree=False)
+            return _Section(
+                own[tree.indices[tree.indices < len(own)]].astype(np.int32),
+                pool,
+                tree,
+                radius or gap * _reach(tree, n_neighbors),
+            )
 
         self._sections = thread_map(index, range(len(rows)))
         self._radius = radius
+        self.order = np.concatenate([section.rows for section in self._sections])
 
     def table(self) -> Array:
         """The neighbours of every unit, from squidpy. It is called tile by tile, which bounds time and memory."""
+        with warnings.catch_warnings():
+            # squidpy takes a second to import, and warns about its own docstrings and dependencies.
+            warnings.simplefilter("ignore")
+            from squidpy.gr.neighbors import KNNBuilder
+
         width = self.n_neighbors
         if self._radius is not None:
             width = self._widest_within_radius()
@@ -69,17 +77,14 @@ class Space:
             k = min(width, len(rows) - 1)
             if k == 0:
                 return
-            points = self.coords[rows]
-            found = KNNBuilder(n_neighs=k).build(points)[0].indices
+            distances = KNNBuilder(n_neighs=k).build_graph(self.coords.take(rows, axis=0))[1]
             # squidpy stores a zero for each unit's edge to itself, and orders rows by index.
-            found = found.reshape(len(rows), -1)[: len(core)]
-            squares = np.zeros(found.shape)
-            for axis in np.ascontiguousarray(points.T):
-                squares += (axis[found] - axis[: len(core), None]) ** 2
-            squares[found == np.arange(len(core))[:, None]] = np.inf
-            order = np.argsort(squares, axis=1)[:, :k]
-            near = np.take_along_axis(squares, order, axis=1) <= max_length**2
-            table[core, :k] = np.where(near, rows[np.take_along_axis(found, order, axis=1)], -1)
+            found, lengths = (part.reshape(len(rows), -1) for part in (distances.indices, distances.data))
+            for block in blocks(len(core), PATCH_UNITS):
+                own = np.arange(block.start, block.stop)[:, None]
+                lengths[block][found[block] == own] = np.inf
+                order = np.argsort(lengths[block], axis=1)[:, :k] + own * found.shape[1]
+                table[core[block], :k] = np.where(lengths.take(order) <= max_length, rows.take(found.take(order)), -1)
 
         thread_map(
             fill,
@@ -104,7 +109,7 @@ class Space:
     def typical_count(self) -> float:
         """The usual number of other units within the radius."""
         section = max(self._sections, key=lambda section: len(section.rows))
-        probes = self.coords[subsample(section.rows, 200, np.random.default_rng(0))]
+        probes = self.coords[subsample(section.pool[: len(section.rows)], 200, np.random.default_rng(0))]
         distances = section.tree.query(probes, 2 * MAX_NEIGHBORS, distance_upper_bound=section.max_length)[0]
         return float(np.median(np.isfinite(distances).sum(axis=1) - 1))
 
@@ -138,7 +143,8 @@ def nearest_among(coords: Array, sections: Array, k: int) -> Array:
     """A table of the `k` nearest among a sample of units, at any distance within a section."""
     table = np.full((len(coords), k), -1, np.int32)
     for rows in filter(len, group_rows(sections)):
-        table[rows] = np.append(rows, -1)[KDTree(coords[rows]).query(coords[rows], k + 1)[1][:, 1:]]
+        found = KDTree(coords[rows], balanced_tree=False).query(coords[rows], k + 1, workers=-1)[1]
+        table[rows] = np.append(rows, -1)[found[:, 1:]]
     return table
 
 

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from scipy.spatial import KDTree
 
 from stdyer._input import Layout
-from stdyer._utils import Array, group_matrix, subsample
+from stdyer._utils import Array, group_matrix, subsample, thread_map
 
 from ._neighborhood import Graph
 from ._windows import window_mean
@@ -29,7 +29,7 @@ class WideMean:
         """In the bins of `units`, an index array of any shape."""
         return self.values.take(self.bins[units], axis=0)
 
-    def around(self, graph: Graph, units: Array | slice) -> Array:
+    def around(self, graph: Graph, units: Array) -> Array:
         """At `units`, averaged over their 6 nearest so that the bins do not show."""
         windows = graph.windows(units, 6)
         return window_mean(self.values, np.where(windows >= 0, self.bins[windows], -1))
@@ -37,14 +37,14 @@ class WideMean:
 
 def unit_spacing(layout: Layout) -> float:
     """The side of the square, or cube, that a unit has to itself. It is measured on a patch of the largest section."""
-    points = layout.coords[layout.sections == np.bincount(layout.sections[layout.sections >= 0]).argmax()]
+    points = layout.coords.compress(layout.sections == np.bincount(layout.sections + 1)[1:].argmax(), axis=0)
     if len(points) > 50_000:
         centres = subsample(points, 5, np.random.default_rng(0))
         sample = subsample(points, 20_000, np.random.default_rng(0))
         reach = KDTree(sample).query(centres, [40], p=np.inf)[0]
-        points = points[
-            np.logical_or.reduce([(np.abs(points - c) <= r).all(axis=1) for c, r in zip(centres, reach, strict=True)])
-        ]
+        axes = np.ascontiguousarray(points.T)
+        boxes = [(np.abs(axes - centre[:, None]) <= r).all(axis=0) for centre, r in zip(centres, reach, strict=True)]
+        points = points[np.logical_or.reduce(boxes)]
     k, n_axes = min(13, len(points)), int((np.ptp(points, axis=0) > 0).sum())
     reach = np.median(KDTree(points).query(subsample(points, 2000, np.random.default_rng(0)), [k])[0])
     ball = {3: 4 / 3 * np.pi, 2: np.pi}.get(n_axes, 2.0)
@@ -79,6 +79,11 @@ def wide_mean(values: Array, layout: Layout, width: float, counted: Array) -> Wi
         linked = np.flatnonzero(keys[after] == keys + stride)
         step = sp.csr_array((np.full(len(linked), 0.25, np.float32), (linked, after[linked])), (len(keys),) * 2)
         kernels.append(step + step.T + sp.diags_array(np.full(len(keys), 0.5, np.float32)))
-    for kernel in kernels * _PASSES:
-        sums = kernel @ sums
+
+    def blur(columns: Array) -> Array:
+        for kernel in kernels * _PASSES:
+            columns = kernel @ columns
+        return columns
+
+    sums = np.hstack(thread_map(blur, np.array_split(sums, 2, axis=1)))
     return WideMean(sums[:, :-1] / sums[:, -1:].clip(1e-20), bins.astype(np.int32), width)

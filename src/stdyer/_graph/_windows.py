@@ -18,12 +18,19 @@ def positions_among(units: Array, n_units: int) -> Array:
     return positions
 
 
+def reached(windows: Array, n_units: int) -> Array:
+    """Which units occur in `windows`."""
+    found = np.zeros(n_units + 1, bool)
+    found[windows] = True
+    return found[:-1]
+
+
 def window_mean(values: Array, windows: Array) -> Array:
     """The mean of `values` in each window, and zeros for an empty one."""
     filled = windows >= 0
-    sizes = filled.sum(axis=1)
+    sizes = np.einsum("ij->i", filled, dtype=np.int32)  # `sum` is slow over short rows.
     weights = np.repeat(1 / sizes.clip(1).astype(np.float32), sizes)
-    ends = np.concatenate([[0], np.cumsum(sizes)])
+    ends = np.concatenate([[0], np.cumsum(sizes)], dtype=np.int32 if windows.size < 2**31 else np.int64)
     return sp.csr_array((weights, windows[filled], ends), shape=(len(windows), len(values))) @ values
 
 

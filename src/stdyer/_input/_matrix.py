@@ -12,11 +12,11 @@ import scipy.sparse as sp
 from anndata.abc import CSCDataset
 
 from stdyer._log import warn
-from stdyer._utils import Array, blocks, thread_map
+from stdyer._utils import Array, blocks, slice_rows, thread_map
 
 _Result = TypeVar("_Result")
 
-_CHUNK_ENTRIES = 2**23
+_CHUNK_ENTRIES = 2**21
 _MIN_CHUNK_ROWS = 1024
 
 
@@ -117,7 +117,8 @@ class Matrix:
         return Survey(_tidy(sp.vstack(parts, format="csr")), min(low) < 0)
 
     def _read(self, rows: slice | Array) -> sp.csr_array:
-        chunk = self._values[rows]
+        is_plain = sp.issparse(self._values) and isinstance(rows, slice)
+        chunk = slice_rows(self._values, rows) if is_plain else self._values[rows]  # type: ignore[arg-type]
         if isinstance(chunk, da.Array):
             chunk = chunk.compute(scheduler="synchronous")
         with np.errstate(over="ignore"):  # Values past float32 turn infinite, and `survey` reports them.

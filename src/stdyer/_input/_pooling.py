@@ -70,7 +70,7 @@ def _lattice(points: Array) -> Array | None:
     if len(points) < 100:
         return None
     # A patch is enough, and cheap. Many places of the grid may be empty.
-    reach = np.abs(points - points[len(points) // 2]).max(axis=1)
+    reach = np.maximum(*(np.abs(axis - axis[len(axis) // 2]) for axis in points.T))
     patch = points[np.argpartition(reach, min(3000, len(points) - 1))[:3000]]
     distances, near = KDTree(patch).query(patch, 5)
     pitch = np.quantile(distances[:, 1], 0.25)

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from captum.attr import IntegratedGradients
 from torch import Tensor
 
 from stdyer._features import Features
@@ -69,9 +68,13 @@ class Explainer:
 
     def _explain(self, z: Array, windows: Array, start: Array, selected: Array, n_steps: int) -> Attribution:
         """The sums over some `windows`, whose genes are `z`, on the way from the factors `start`."""
+        from captum.attr import IntegratedGradients  # A fit need not wait for it.
+
         features, device = self.features, self.network.module.device
         patterns = features.projection.patterns * (features.reader.columns >= 0)[:, None]
         weights, reads_genes = features.projection.weights_for(features.reader), self.network.settings.reads_genes
+        if self.graph.sides is not None and not reads_genes:  # The network saw no spill from islands.
+            z += (features.factors[windows] - z @ weights) @ patterns.T
         origin = (start @ patterns.T)[:, None]
         # Wide and inner profiles are means over more genes than a window holds, and so are followed as factors.
         wide = np.empty((*windows.shape, 0), np.float32) if features.wide is None else features.wide.at(windows)

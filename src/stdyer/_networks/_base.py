@@ -64,7 +64,8 @@ class Network(ABC):
             logits, embedding = self.module.encode(x, mask)
             return logits[:, columns].softmax(dim=1), embedding
 
-        return map_windows(label, self.module.device, inputs, graph.neighbors)
+        units = np.arange(len(graph.neighbors), dtype=np.int32)
+        return map_windows(label, self.module.device, inputs, graph.neighbors, units, graph.order)
 
     def reconstruct(
         self, inputs: Inputs, neighbors: Array, units: Array, columns: Array | slice = slice(None)

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
-from stdyer._mixture import fit_mixture, kmeans, merge_clusters, one_hot, tied_gaussians
-from stdyer._utils import Array, thread_map
+from stdyer._mixture import fit_mixture, hard_labels, kmeans, merge_clusters, one_hot, tied_gaussians
+from stdyer._utils import Array, group_matrix, thread_map
 
 from ._rims import find_rims
 from ._views import Views
@@ -93,8 +93,8 @@ def fit_candidate(views: Views, recipe: Recipe, n_domains: int, rng: np.random.G
         first = merge_clusters(points, kmeans(points, min(3 * n_domains, len(points)), rng), n_domains)
     else:
         first = kmeans(points, n_domains, rng, n_steps=3)
-    labels = fit_mixture(points, first, n_domains, shrinkage=shrinkage, prior_power=views.prior_power).argmax(axis=1)
-    return labels if len(np.unique(labels)) == n_domains else first
+    labels = hard_labels(fit_mixture(points, first, n_domains, shrinkage=shrinkage, prior_power=views.prior_power))
+    return labels if np.bincount(labels, minlength=n_domains).all() else first
 
 
 def consensus(views: Views, spaces: list[Array], n_domains: int, rng: np.random.Generator) -> Partition:
@@ -112,7 +112,9 @@ def consensus(views: Views, spaces: list[Array], n_domains: int, rng: np.random.
     labels = one_hot(ranked[0], n_domains)
     for _ in range(2):
         labels = _vote(ranked[: round(config.kept_share * len(ranked))], labels)
-    if len(np.unique(labels.argmax(axis=1))) < n_domains:  # The vote lost a domain, so the best mixture decides.
+    if not np.bincount(
+        labels.argmax(axis=1), minlength=n_domains
+    ).all():  # The vote lost a domain, so the best mixture decides.
         labels = 0.45 * labels + 0.55 * one_hot(ranked[0], n_domains)
     return Partition(labels, _vote(ranked, labels))
 
@@ -141,6 +143,6 @@ def _vote(candidates: list[Array], reference: Array) -> Array:
     """The mean of the candidates' memberships, after matching their domains to those of `reference`."""
     votes = np.zeros_like(reference)
     for labels in candidates:
-        overlap = one_hot(labels, reference.shape[1]).T @ reference
+        overlap = group_matrix(labels, reference.shape[1]) @ reference
         votes[np.arange(len(labels)), linear_sum_assignment(overlap, maximize=True)[1][labels]] += 1 / len(candidates)
     return votes

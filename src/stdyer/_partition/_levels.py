@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stdyer._mixture import Joins, fit_mixture, kmeans, merged_clusters
+from stdyer._mixture import Joins, fit_mixture, hard_labels, kmeans, merged_clusters
 from stdyer._utils import Array, cross_count, group_rows, subsample, thread_map
 
 from ._views import Views
@@ -20,7 +20,7 @@ def quick_mixtures(views: Views, numbers: range, n_fine: int, rng: np.random.Gen
         if number > views.config.max_refitted:
             return list(firsts)
         return [
-            fit_mixture(view, first, number, shrinkage=0.05, prior_power=views.prior_power, n_steps=8).argmax(axis=1)
+            hard_labels(fit_mixture(view, first, number, shrinkage=0.05, prior_power=views.prior_power, n_steps=8))
             for view, first in zip(scales, firsts, strict=True)
         ]
 

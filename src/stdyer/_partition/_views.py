@@ -1,13 +1,23 @@
 """The training units' factors, seen at several scales."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from stdyer._features import Features
-from stdyer._graph import Graph, WideMean, nearest_among, order_along_layers, positions_among, window_mean, with_self
+from stdyer._graph import (
+    Graph,
+    WideMean,
+    nearest_among,
+    order_along_layers,
+    positions_among,
+    reached,
+    window_mean,
+    with_self,
+)
 from stdyer._mixture import one_hot, tied_gaussians
 from stdyer._utils import Array, blocks, cross_count, group_means, thread_map
 
@@ -57,14 +67,15 @@ class Views:
         cls, features: Features, graph: Graph, units: Array, candidates: Array, n_nearest: int, config: PartitionConfig
     ) -> "Views":
         """The views of the ascending `units`, whose wider circles of neighbours are `candidates`."""
-        factors, smooth = features.factors, graph.smooth(features.factors)
+        factors = features.factors
+        smooth = graph.smooth(factors, wanted=reached(with_self(units, candidates), len(factors)))
         coords = graph.layout.coords if graph.space is None else graph.space.coords
 
         def contrast(rows: slice) -> Array:
             steps = smooth.take(candidates[rows], axis=0) - smooth[units[rows], None]
             return np.einsum("ijk,ijk->ij", steps, steps)
 
-        contrasts = np.concatenate(thread_map(contrast, blocks(len(units), 1024)))
+        contrasts = np.concatenate(thread_map(contrast, blocks(len(units), 256)))
         along = order_along_layers(coords, units, candidates, contrasts, config.elongation)
         windows = [with_self(units, along[:, : max(1, round(scale * graph.width))]) for scale in config.scales]
         centre = factors[units].mean(axis=0)
@@ -90,9 +101,10 @@ class Views:
 
     def select(self, rows: Array) -> "Views":
         """The views of these ascending rows."""
-        arrays = {name: getattr(self, name)[rows] for name in ("own", "fine", "smooth", "beside", "narrow", "sides")}
-        links = positions_among(rows, len(self.own))[self.links[rows]]
-        return replace(self, **arrays, layered=[view[rows] for view in self.layered], links=links)
+        names = "own", "fine", "smooth", "beside", "narrow", "sides"
+        arrays = {name: getattr(self, name).take(rows, axis=0) for name in names}
+        links = positions_among(rows, len(self.own)).take(self.links.take(rows, axis=0))
+        return replace(self, **arrays, layered=[view.take(rows, axis=0) for view in self.layered], links=links)
 
     def spaces(self, views: list[Array]) -> list[Array]:
         """Each of `views`, with few and with many factors."""
@@ -100,24 +112,34 @@ class Views:
         widths = [min(max(2, round(share * n_factors)), n_factors) for share in self.config.factor_shares]
         return [self.shrink(view[:, :width]) for view in views for width in widths]
 
+    @cached_property
+    def _shrunk(self) -> tuple[Array, Array, Array]:
+        """`smooth` and `beside` as the mixtures see them, and the scatter of the first."""
+        smooth = self.shrink(self.smooth)
+        return smooth, self.shrink(self.beside), smooth.T.astype(np.float64) @ smooth
+
     def contacts(self, labels: Array, n_domains: int) -> Array:
         """How often a unit of each domain has a neighbour in each, when both are labelled from their profiles."""
-        weights, biases = tied_gaussians(self.shrink(self.smooth), one_hot(labels, n_domains), 0.05).classifier()
-        here, there = ((self.shrink(view) @ weights.T + biases).argmax(axis=1) for view in (self.smooth, self.beside))
+        smooth, beside, scatter = self._shrunk
+        weights, biases = tied_gaussians(smooth, one_hot(labels, n_domains), 0.05, scatter).classifier()
+        here, there = ((view @ weights.T + biases).argmax(axis=1) for view in (smooth, beside))
         return cross_count(here, there, (n_domains, n_domains))
 
     def shrink(self, points: Array) -> Array:
         """Pull extreme profiles in, so that one very distinct region does not claim several domains."""
-        return points / np.linalg.norm(points, axis=1, keepdims=True).clip(1e-6) ** self.config.norm_power
+        return points / np.einsum("ij,ij->i", points, points).clip(1e-12)[:, None] ** (self.config.norm_power / 2)
 
     def merits(self, labels: Array, n_domains: int) -> tuple[float, float, float]:
         """How tight the domains are, how much of the unsmoothed factors they explain, and how simple their map is.
 
         A rim of blended units is tight, but explains nothing that its two sides do not, and it falls into pieces.
         """
-        spread = tied_gaussians(self.shrink(self.smooth), one_hot(labels, n_domains)).covariance
-        units, slots = np.nonzero((labels[self.links] == labels[:, None]) & (self.links >= 0))
-        alike = sp.coo_array((np.ones(len(units)), (units, self.links[units, slots])), (len(labels), len(labels)))
+        smooth, _, scatter = self._shrunk
+        spread = tied_gaussians(smooth, one_hot(labels, n_domains), scatter=scatter).covariance
+        # A link to another domain is bent back to the unit, so that every row keeps its length.
+        units = np.arange(len(labels) + 1, dtype=np.int32)
+        ends = np.where((labels.take(self.links) == labels[:, None]) & (self.links >= 0), self.links, units[:-1, None])
+        alike = sp.csr_array((np.ones(ends.size), ends.ravel(), units * ends.shape[1]), (len(labels),) * 2)
         pieces = np.bincount(connected_components(alike, directed=False)[1]) / len(labels)
         simplicity = float(pieces @ np.log(pieces))
         return -np.linalg.slogdet(spread)[1], explained_variance(self.own, labels, n_domains), simplicity

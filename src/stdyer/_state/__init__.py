@@ -1,7 +1,6 @@
 """A fitted pipeline as plain arrays, in `uns` or in a file."""
 
-from ._codec import decode, decode_patterns, decode_tree, encode
-from ._files import read_arrays, replacing, write_arrays
-from ._migrations import current
+import lazy_loader
 
-__all__ = ["current", "decode", "decode_patterns", "decode_tree", "encode", "read_arrays", "replacing", "write_arrays"]
+# The parts of a model can be read without PyTorch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

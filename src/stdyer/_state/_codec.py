@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -14,11 +13,11 @@ from stdyer import __version__
 from stdyer._networks import Network, network_type
 from stdyer._pipeline import Pipeline
 from stdyer._settings import Settings
-from stdyer._tree import Tree
 from stdyer._utils import Array
 from stdyer.module import DomainModule
 
 from ._migrations import current, refusing_damage
+from ._parts import restore
 from ._schema import EVIDENCE, FORMAT, HISTORY, MODULE, SCHEMA
 
 
@@ -56,39 +55,17 @@ def decode(
             "the class that saved it."
         )
     with refusing_damage():
-        network = kind(_restore(settings_type or kind.settings_type, arrays, "settings"), module_type)
+        network = kind(restore(settings_type or kind.settings_type, arrays, "settings"), module_type)
         network.history = pd.DataFrame(_group(arrays, HISTORY))
         evidence = _group(arrays, EVIDENCE)
         others: dict[str, Any] = {"network": network, "evidence": pd.DataFrame(evidence) if evidence else None}
-        stages = {f.name: _restore(f.type, arrays, f.name) for f in fields(Pipeline) if f.name not in others}
+        stages = {f.name: restore(f.type, arrays, f.name) for f in fields(Pipeline) if f.name not in others}
         pipeline = Pipeline(**stages | others)
         n_input = pipeline.features.projection.weights.shape[0 if network.settings.reads_genes else 1]
         n_input *= 2 if pipeline.neighborhood.width else 1
         _load_weights(network, (n_input, int(arrays["n_outputs"]), pipeline.neighborhood.n_nearest), arrays)
     network.module.eval().to(device)
     return pipeline
-
-
-def decode_tree(stored: Mapping[str, Any]) -> Tree:
-    """Only the tree, which is quick."""
-    return _restore(Tree, current(stored), "tree")
-
-
-def decode_patterns(stored: Mapping[str, Any]) -> tuple[Array, Array]:
-    """Only the genes, and their z-scores that go with each factor."""
-    arrays = current(stored)
-    return arrays["features.genes.names"], arrays["features.projection.patterns"]
-
-
-def _restore(kind: Any, arrays: Mapping[str, Array], name: str) -> Any:
-    if SCHEMA.get(name) == "json":
-        values = json.loads(str(arrays[name]))
-        # Every field is read, so that today's default never stands in for a missing one.
-        values = {field.name: values[field.name] for field in fields(kind)}
-        return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in values.items()})
-    if is_dataclass(kind):
-        return kind(**{f.name: _restore(f.type, arrays, f"{name}.{f.name}") for f in fields(kind)})  # type: ignore[operator]
-    return arrays[name].item() if np.ndim(arrays[name]) == 0 else arrays[name]
 
 
 def _load_weights(network: Network, sizes: tuple[int, int, int], arrays: Mapping[str, Array]) -> None:

@@ -22,7 +22,7 @@ from stdyer._outlines import dot_diameter
 from stdyer._results import category_colors, current_markers, fit_record
 from stdyer._utils import Array, cross_count, group_rows, subsample, varying
 from stdyer.tl._cut_domains import related_names
-from stdyer.tl._record import Fitted
+from stdyer.tl._fitted import Fitted
 from stdyer.tl._sections import Labelled
 
 _MAX_SHOWN, _MAX_IN_SECTION = 400_000, 150_000

@@ -7,8 +7,8 @@ import numpy as np
 from stdyer._diagnostics import doubts
 from stdyer._input import get_column
 from stdyer._keys import Keys
-from stdyer._networks import network_type
 from stdyer._results import fit_record
+from stdyer._settings import SRDGNSettings, StDyerSettings
 from stdyer._state import current
 from stdyer.tl._sections import Labelled
 
@@ -48,7 +48,7 @@ def methods(labelled: Labelled, key: str) -> str:
         return f"The labels are those of the column “{key}”. They were not made by stdyer."
     params, model = record["params"], current(record["model"])
     method, settings = str(model["method"]), json.loads(str(model["settings"]))
-    defaults = network_type(method).settings_type()
+    defaults = SRDGNSettings() if method == "srdgn" else StDyerSettings()
     changed = [
         f"{name} = {value}"
         for name, value in settings.items()

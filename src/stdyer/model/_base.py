@@ -19,6 +19,7 @@ from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from stdyer import _state
+from stdyer._docs import shared
 from stdyer._input import Source, SpatialKey, Tissue, read_tissue, spread
 from stdyer._log import silenced
 from stdyer._networks import network_type
@@ -93,6 +94,7 @@ class DomainModel(BaseModelClass):
             check_task(self._tissue(None), n_domains, self.settings)
 
     @classmethod
+    @shared
     def setup_anndata(
         cls,
         adata: AnnData,
@@ -107,7 +109,23 @@ class DomainModel(BaseModelClass):
         stack: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Check `adata`, and register where its inputs are. See :func:`stdyer.tl.spatial_domains` for the options."""
+        """Check `adata`, and register where its inputs are.
+
+        Parameters
+        ----------
+        adata
+            The data to fit.
+        labels_key
+            A column of `obs` with your own labels for some units, as in :func:`stdyer.tl.spatial_domains`.
+        {layer}
+        {use_rep}
+        {spatial_key}
+        {library_key}
+        {batch_key}
+        {graph_keys}
+        kwargs
+            For scvi-tools' registration.
+        """
         arguments = cls._get_setup_method_args(**locals())
         tissue = read_tissue(
             adata, Source(layer, use_rep, spatial_key, library_key, batch_key, connectivity_key, stack)
@@ -119,6 +137,7 @@ class DomainModel(BaseModelClass):
             manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
 
+    @shared
     def train(
         self,
         max_epochs: int | None = None,
@@ -140,8 +159,8 @@ class DomainModel(BaseModelClass):
             Rounds of training in all. stDyer's stages share them in the proportions of `rounds`.
         batch_size
             Replaces that of the settings.
-        accelerator, devices, num_nodes, strategy, progress
-            As in :func:`stdyer.tl.spatial_domains`.
+        {accelerator}
+        {devices}
         plan_kwargs
             For the training plan, such as `lr`, `weight_decay` or `optimizer`.
         trainer_kwargs

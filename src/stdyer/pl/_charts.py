@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from stdyer._colors import plain_colors
+from stdyer._docs import shared
 from stdyer._input import Data, Layout, get_labels, get_table, read_groups
 from stdyer._results import category_colors, get_record, result_layout
 from stdyer._utils import Array, cross_count
@@ -18,6 +19,7 @@ from ._drawing import AxesLike, add_legend, panels
 _TERM_TITLES = {"kl_z": "KL of the embedding", "kl_y": "KL of the domain"}
 
 
+@shared
 def composition(
     data: Data,
     *,
@@ -32,18 +34,15 @@ def composition(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
-    key
-        The column of `obs` with the domains.
+    {data}
+    {any_key}
     condition_key
         The column of `obs` with the conditions. Each donor is then a point, and a dash marks their mean.
     sample_key
         The column of `obs` with the donors. By default the sections.
     library_key
         The column of `obs` with a bar for each group. By default the sections of the fit.
-    table_key
-        The table of a SpatialData that has several.
+    {table_key}
     ax
         Axes to draw on.
     """
@@ -92,17 +91,16 @@ def _by_condition(table: AnnData, labels: pd.Categorical, samples: Layout, condi
     return axes
 
 
+@shared
 def history(data: Data, *, key: str = "domain", table_key: str | None = None, ax: AxesLike | None = None) -> Array:
     """Draw each term of the loss over the steps of training. Dotted lines part the stages.
 
     Parameters
     ----------
-    data
-        Data with a result of :func:`stdyer.tl.spatial_domains`.
+    {fitted_data}
     key
         The name of that result.
-    table_key
-        The table of a SpatialData that has several.
+    {table_key}
     ax
         Axes to draw on, one for each term.
     """
@@ -120,17 +118,16 @@ def history(data: Data, *, key: str = "domain", table_key: str | None = None, ax
     return axes
 
 
+@shared
 def n_domains(data: Data, *, key: str = "domain", table_key: str | None = None, ax: Axes | None = None) -> Axes:
     """Draw the evidence for each number of domains, after a fit that chose it.
 
     Parameters
     ----------
-    data
-        Data with a result of :func:`stdyer.tl.spatial_domains`.
+    {fitted_data}
     key
         The name of that result.
-    table_key
-        The table of a SpatialData that has several.
+    {table_key}
     ax
         Axes to draw on.
     """

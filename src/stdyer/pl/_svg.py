@@ -8,6 +8,7 @@ from anndata import AnnData
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
+from stdyer._docs import shared
 from stdyer._features import Expression
 from stdyer._input import Data, get_labels, get_table, positions, read_matrix, read_raw
 from stdyer._keys import Keys
@@ -18,6 +19,7 @@ from ._domains import by_category
 from ._drawing import AxesLike, Canvas, add_colorbar, panel_size, panels
 
 
+@shared
 def svg(
     data: Data,
     *,
@@ -45,8 +47,7 @@ def svg(
         The section to draw. By default the first.
     size
         The relative diameter of the units.
-    table_key
-        The table of a SpatialData that has several.
+    {table_key}
     ax
         Axes to draw on: a row of `1 + n_genes` for each domain.
 

@@ -6,6 +6,7 @@ from matplotlib.ticker import MaxNLocator
 
 from stdyer import _state
 from stdyer._colors import related_colors
+from stdyer._docs import shared
 from stdyer._input import Data, get_table
 from stdyer._results import Names, category_colors, get_record
 from stdyer._tree import Tree
@@ -19,6 +20,7 @@ _CLEAR_DROP = 1.4
 _ABOVE_NOISE = 3
 
 
+@shared
 def domain_tree(
     data: Data,
     *,
@@ -35,16 +37,14 @@ def domain_tree(
 
     Parameters
     ----------
-    data
-        Data with a result of :func:`stdyer.tl.spatial_domains`.
+    {fitted_data}
     key
         The name of that result. A dotted line marks its cut, where its names stand.
     n_domains
         The finest cut to draw. By default twice that of the result.
     n_genes
         Genes for each side of a split.
-    table_key
-        The table of a SpatialData that has several.
+    {table_key}
     ax
         Axes to draw on.
     """

@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from stdyer._docs import shared
 from stdyer._input import Data, Source, SpatialKey, copy_data, get_table, read_tissue
 from stdyer._log import logger, warn
-from stdyer._pipeline import prepare
+from stdyer._preparation import prepare
 from stdyer._results import check_target, clear_for
 from stdyer._settings import StDyerSettings
 from stdyer._utils import Seed
@@ -19,6 +20,7 @@ _MIN_UNITS = 10
 _POOR_CORRELATION = 0.5
 
 
+@shared
 def align_sections(
     data: Data,
     library_key: str | None = None,
@@ -40,20 +42,19 @@ def align_sections(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
+    {data}
     library_key
         The column of `obs` that names the sections. By default, the regions of a SpatialData table.
-    layer, use_rep, spatial_key, batch_key, table_key
-        As in :func:`stdyer.tl.spatial_domains`.
+    {layer}
+    {use_rep}
+    {spatial_key}
+    {batch_key}
+    {table_key}
     allow_reflection
         Whether a section may have been mounted face down. By default it is mirrored only if that fits clearly better.
-    key_added
-        The name of the result.
-    rng
-        A seed or a generator.
-    copy
-        Return a changed copy, and leave `data` as it is.
+    {key_added}
+    {rng}
+    {copy}
 
     Returns
     -------

@@ -1,21 +1,6 @@
 """Tools: domains, their genes, their geometry, and tests between conditions."""
 
-from ._compare_domains import compare_domains
-from ._cut_domains import cut_domains
-from ._domain_shapes import domain_shapes
-from ._geometry import distance_to_domain, domain_contacts, domain_instances
-from ._spatial_domains import spatial_domains
-from ._svg_ig import svg_ig
-from ._transfer_domains import transfer_domains
+import lazy_loader
 
-__all__ = [
-    "compare_domains",
-    "cut_domains",
-    "distance_to_domain",
-    "domain_contacts",
-    "domain_instances",
-    "domain_shapes",
-    "spatial_domains",
-    "svg_ig",
-    "transfer_domains",
-]
+# Only the functions that run a network wait for PyTorch and scvi-tools to load.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

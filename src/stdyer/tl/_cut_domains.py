@@ -5,15 +5,18 @@ import pandas as pd
 
 from stdyer._colors import related_colors
 from stdyer._diagnostics import recount
+from stdyer._docs import shared
 from stdyer._input import Data, copy_data, get_table
 from stdyer._log import logger
 from stdyer._results import category_colors, check_target
 from stdyer._tree import Tree
 from stdyer._utils import Array, check_count
 
-from ._record import Fitted, write_prediction
+from ._fitted import Fitted
+from ._record import write_prediction
 
 
+@shared
 def cut_domains(
     data: Data,
     n_domains: int,
@@ -38,10 +41,8 @@ def cut_domains(
         The name of that result. Edits of its labels are not carried over.
     key_added
         The name of the new result. By default `key` and the number, such as "domain_20".
-    table_key
-        The table of a SpatialData that has several.
-    copy
-        Return a changed copy, and leave `data` as it is.
+    {table_key}
+    {copy}
 
     Returns
     -------

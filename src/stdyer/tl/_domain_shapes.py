@@ -9,6 +9,7 @@ from spatialdata.models import ShapesModel
 from spatialdata.transformations import Affine, BaseTransformation, Identity
 
 from stdyer._colors import qupath_class
+from stdyer._docs import shared
 from stdyer._input import Data, Layout, SpatialKey, fit_affine, get_table, read_layout, regions_of
 from stdyer._keys import Keys
 from stdyer._results import category_colors, write_derived
@@ -17,6 +18,7 @@ from stdyer._utils import Array
 from ._sections import Labelled
 
 
+@shared
 def domain_shapes(
     data: Data,
     *,
@@ -33,17 +35,14 @@ def domain_shapes(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
-    key
-        The column of `obs` with the domains.
+    {data}
+    {any_key}
     include_tissue_edge
         Whether the edge of the tissue counts as a border. By default only interfaces with other domains do.
     shapes_added
         Add the outlines to a SpatialData as a shapes element of this name, followed by the section's if there are
         several.
-    spatial_key, library_key, table_key
-        As in :func:`spatial_domains`; by default those of the fit.
+    {layout_keys}
 
     Returns
     -------

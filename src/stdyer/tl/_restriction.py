@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stdyer._input import get_column, get_labels
+from stdyer._input import get_column, get_labels, positions
 from stdyer._keys import Keys
 from stdyer._results import category_colors
 from stdyer._utils import Array
@@ -43,11 +43,9 @@ def read_restriction(adata: AnnData, restrict_to: RestrictTo) -> tuple[dict[str,
     key, chosen = restrict_to[0], [str(name) for name in np.atleast_1d(np.asarray(restrict_to[1]))]
     labels = get_labels(adata, key, "restrict_to")
     names = [str(name) for name in labels.categories]
-    if not chosen or not set(chosen) <= set(names):
-        raise KeyError(f"`restrict_to` must name some of the labels {names} of `obs[{key!r}]`, but has {chosen}.")
+    inside = np.isin(labels.codes, positions(chosen, names, "restrict_to"))
     # As in scanpy, the parts of "4" are "4,0", "4,1" and so on.
     prefix = "-".join(chosen) + ","
     while any(name.startswith(prefix) for name in names if name not in chosen):
         prefix += ","
-    inside = np.isin(labels.codes, [names.index(name) for name in chosen])
     return {"key": key, "labels": chosen, "prefix": prefix}, inside

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from stdyer._docs import shared
 from stdyer._input import Data, Source, SpatialKey, copy_data, get_table, read_tissue
 from stdyer._keys import Keys
 from stdyer._log import logger
@@ -19,6 +20,7 @@ from ._record import guide_colors, new_record, write_prediction
 from ._restriction import Rest, RestrictTo, read_restriction
 
 
+@shared
 def spatial_domains(
     data: Data,
     n_domains: int | None = None,
@@ -44,7 +46,7 @@ def spatial_domains(
     copy: bool = False,
     **options: Any,
 ) -> Data | None:
-    """Find spatial domains.
+    """Find spatial domains: regions whose units, the cells, spots or bins, share a mix of expression.
 
     Parameters
     ----------
@@ -59,42 +61,21 @@ def spatial_domains(
         column of a result that you edited, the edits spread to units like them, and the rest stays.
     method
         "stdyer" (:class:`~stdyer.model.StDyer`) or "srdgn" (:class:`~stdyer.model.SRDGN`).
-    layer
-        Read the expression from this layer, and not from `X`.
-    use_rep
-        Read this entry of `obsm`, or this categorical column of `obs` such as cell types, and not the expression.
-    spatial_key
-        The entry of `obsm` with 2 or 3 coordinates, or a list of columns of `obs`. With the default, a SpatialData
-        table takes the positions of the elements that it annotates, and other usual places are searched too.
-    library_key
-        The column of `obs` that names each unit's section. By default, the regions of a SpatialData table,
-        with those that adjoin taken together. `False` says that there is one section.
-    batch_key
-        The column of `obs` whose groups differ for technical reasons. By default, the sections. `False` turns the
-        correction off.
-    connectivity_key
-        Use this graph in `obsp`, such as squidpy's "spatial_connectivities", and build none.
-    stack
-        The sections are consecutive and aligned, in category order: link units across adjacent sections too.
+    {layer}
+    {use_rep}
+    {spatial_key}
+    {library_key}
+    {batch_key}
+    {graph_keys}
     restrict_to
         A column of `obs` and some of its labels, such as `("domain", ["4"])`. Only those units are fitted, on their own
         factors, and get labels such as "4,0". The others keep theirs.
-    table_key
-        The table of a SpatialData that has several.
-    key_added
-        The name of the result.
-    rng
-        A seed or a generator.
-    accelerator
-        "cpu", "cuda", or "auto" for a CUDA GPU when there is one.
-    devices, num_nodes
-        As in Lightning. "auto" is one device, or all the processes that `torchrun` started.
-    strategy
-        How several devices are launched. By default "ddp" in a script and "ddp_fork" in a notebook.
-    progress
-        Whether to show a progress bar. By default, in terminals and notebooks.
-    copy
-        Return a changed copy, and leave `data` as it is.
+    {table_key}
+    {key_added}
+    {rng}
+    {accelerator}
+    {devices}
+    {copy}
     options
         `preset="paper"`, a whole `settings=` object, or any of :class:`~stdyer.model.Settings`, such as
         `n_neighbors` or `radius`, and of :class:`~stdyer.model.StDyerSettings` or

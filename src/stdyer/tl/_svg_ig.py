@@ -6,19 +6,21 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from stdyer._docs import shared
 from stdyer._features import Expression, GeneSpace, holds_expression
 from stdyer._input import Data, Matrix, copy_data, get_table, read_matrix, read_raw
 from stdyer._log import logger
 from stdyer._results import check_target, clear_for, is_markers, stamp
 from stdyer._utils import Array, Seed, check_count, group_rows, subsample
 
-from ._record import Fitted
+from ._fitted import Fitted
 
 # A few corrected labels hardly change what marks a domain.
 _MAX_MOVED = 0.1
 _N_STEPS = 50
 
 
+@shared
 def svg_ig(
     data: Data,
     *,
@@ -50,16 +52,11 @@ def svg_ig(
         A larger domain is explained on a random sample of this size.
     layer
         Where the expression is now. By default where the fit read it; if that was scaled since, in a layer or `raw`.
-    table_key
-        The table of a SpatialData that has several.
-    key_added
-        The name of the result.
-    rng
-        A seed or a generator.
-    accelerator
-        "cpu", "cuda", or "auto" for a CUDA GPU when there is one.
-    copy
-        Return a changed copy, and leave `data` as it is.
+    {table_key}
+    {key_added}
+    {rng}
+    {accelerator}
+    {copy}
 
     Returns
     -------

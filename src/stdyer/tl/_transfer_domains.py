@@ -8,6 +8,7 @@ import numpy as np
 
 from stdyer import _state
 from stdyer._colors import further_colors
+from stdyer._docs import shared
 from stdyer._input import (
     Data,
     Source,
@@ -24,10 +25,12 @@ from stdyer.model import DomainModel
 from stdyer.train._runner import Runner
 
 from ._annotation import is_annotation, learn_annotation
-from ._record import Fitted, guide_colors, new_record, write_prediction
+from ._fitted import Fitted
+from ._record import guide_colors, new_record, write_prediction
 from ._restriction import Rest, read_restriction
 
 
+@shared
 def transfer_domains(
     query: Data,
     reference: Data | DomainModel | str | os.PathLike[str],
@@ -60,16 +63,19 @@ def transfer_domains(
         only an annotation, which is then learnt first; those of the keys below that it has apply to it too.
     key
         The name of the reference's result, or the column with its annotation.
-    layer, spatial_key, library_key, batch_key, connectivity_key, stack, table_key
-        Where the query's inputs are, as in :func:`spatial_domains`.
+    {layer}
     use_rep
-        Likewise; by default that of the reference. It must be in the same space as the reference's.
+        As in :func:`spatial_domains`; by default that of the reference, in whose space it must be.
+    {spatial_key}
+    {library_key}
+    {batch_key}
+    {graph_keys}
+    {table_key}
     reference_table_key
         The table of a reference that is a SpatialData with several.
     key_added
         The name of the result. By default `key`.
-    accelerator
-        "cpu", "cuda", or "auto" for a CUDA GPU when there is one.
+    {accelerator}
     copy
         Return a changed copy, and leave `query` as it is.
 

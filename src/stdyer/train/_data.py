@@ -44,24 +44,26 @@ def map_windows(
     device: torch.device,
     inputs: Inputs,
     neighbors: Array,
-    units: Array | None = None,
+    units: Array,
+    order: Array | None = None,
     **others: Array,
 ) -> list[Array]:
-    """Each output of `function(x, mask, **others)` for the windows of `units`, or of all units."""
-    units = np.arange(len(neighbors), dtype=np.int32) if units is None else units
+    """Each output of `function(x, mask, **others)` for the windows of `units`, which are visited in this `order`."""
+    order = np.arange(len(units)) if order is None else order
     size = max(_MIN_BLOCK_UNITS, _BLOCK_VALUES // (inputs.width * (neighbors.shape[1] + 1)))
 
     @torch.no_grad()
     def apply(block: slice) -> list[Array]:
-        tensors = window_tensors(inputs, units[block], neighbors[units[block]])
-        tensors |= {name: torch.from_numpy(values[units[block]]) for name, values in others.items()}
+        own = units[order[block]]
+        tensors = window_tensors(inputs, own, neighbors.take(own, axis=0))
+        tensors |= {name: torch.from_numpy(values[own]) for name, values in others.items()}
         return [result.cpu().numpy() for result in function(**{name: t.to(device) for name, t in tensors.items()})]
 
     outputs = [np.empty((len(units), *result.shape[1:]), np.float32) for result in apply(slice(1))]
 
     def fill(block: slice) -> None:
         for output, result in zip(outputs, apply(block), strict=True):
-            output[block] = result
+            output[order[block]] = result
 
     # Threads that take whole blocks are faster than torch's own, which share each small operation.
     with torch_threads(1):

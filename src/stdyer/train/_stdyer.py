@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stdyer._features import FactorInputs
-from stdyer._graph import incoming_edges, positions_among, rewire, window_mean, with_self
+from stdyer._graph import incoming_edges, positions_among, reached, rewire, window_mean, with_self
 from stdyer._mixture import tied_gaussians
 from stdyer._partition import Partition
 from stdyer._settings import StDyerSettings
@@ -136,8 +136,7 @@ class StDyerPlan(Plan):
     def _follow_labels(self, sharpen: bool) -> None:
         """Label the training units and their neighbours, then update the prior and the graph."""
         data, prior = self.data, self.module.domain_prior
-        labelled = np.unique(with_self(data.units, data.neighbors[data.units]))
-        labelled = labelled[labelled >= 0]
+        labelled = np.flatnonzero(reached(with_self(data.units, data.neighbors[data.units]), len(data.neighbors)))
         probabilities = self._agreed(softmax(self.encode(self.module.encode, labelled)[0], axis=1))
         labels = probabilities[np.searchsorted(labelled, data.units)].argmax(axis=1)
         if sharpen and self.partition is not None and isinstance(data.inputs, FactorInputs):
