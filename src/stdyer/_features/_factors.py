@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from stdyer._graph import window_mean
 from stdyer._input import Matrix
 from stdyer._utils import Array
 
@@ -80,12 +79,12 @@ def fit_projection(sample: Sample, offsets: Array, n_factors: int) -> Projection
     scores = sample.scores(components, offsets)
 
     # The unit is left out of its own neighbourhood, so that its private noise does not count as agreement.
-    shared = scores.T @ window_mean(scores.astype(np.float32), sample.neighbors)
-    total = scores.T @ scores
+    shared = sample.shared(scores)
+    total = (scores.T @ scores).astype(np.float64)
     total += (1e-6 * np.trace(total) / len(total) + 1e-12) * np.eye(len(total))
     # scipy could solve this in one call, but its own BLAS would wait for numpy's threads to let go of the cores.
     whitening = np.linalg.inv(np.linalg.cholesky(total)).T
-    agreement, directions = np.linalg.eigh(whitening.T @ (shared + shared.T) / 2 @ whitening)
+    agreement, directions = np.linalg.eigh(whitening.T @ shared @ whitening)
     agreement, directions = agreement[::-1][:n_factors].clip(1e-3, 1), whitening @ directions[:, ::-1][:, :n_factors]
     scale = agreement**config.agreement_power
     weights = components @ directions * np.sqrt(n_units) * scale

@@ -88,9 +88,17 @@ class Sample:
 
     def scores(self, axes: Array, offsets: Array) -> Array:
         """The z-scores, less each batch's `offsets`, along `axes`."""
-        axes, size = axes.astype(np.float32), _BLOCK_VALUES // len(axes)
-        parts = thread_map(lambda rows: self._dense(rows, offsets) @ axes, blocks(len(self.batches), size))
-        return np.concatenate(parts, dtype=np.float64)
+        axes, scores = axes.astype(np.float32), np.empty((len(self.batches), axes.shape[1]), np.float32)
+        chunks = blocks(len(scores), _BLOCK_VALUES // len(axes))
+        thread_map(lambda rows: np.matmul(self._dense(rows, offsets), axes, out=scores[rows]), chunks)
+        return scores
+
+    def shared(self, scores: Array) -> Array:
+        """The sums of products of the units' `scores` with the mean of their neighbours', made symmetric."""
+        chunks = blocks(len(scores), _BLOCK_VALUES // 4 // max(1, scores.shape[1]))
+        parts = thread_map(lambda rows: scores[rows].T @ window_mean(scores, self.neighbors[rows]), chunks)
+        products = np.sum(parts, axis=0, dtype=np.float64)
+        return (products + products.T) / 2
 
     def patterns(self, n: int, known: Array | None = None) -> Array:
         """Up to `n` orthonormal directions, beside the `known` ones, with the most variance in space within batches."""
@@ -98,15 +106,13 @@ class Sample:
         if known is not None:
             axes, strengths, _ = np.linalg.svd(axes - known @ (known.T @ axes), full_matrices=False)
             axes = axes[:, strengths > 0.3]
-        scores = self.scores(axes, self.means)
-        shared = scores.T @ window_mean(scores, self.neighbors)
-        return axes @ np.linalg.eigh(shared + shared.T)[1][:, ::-1][:, :n]
+        return axes @ np.linalg.eigh(self.shared(self.scores(axes, self.means)))[1][:, ::-1][:, :n]
 
     def moments(self, patterns: Array, origin: Array | float) -> Moments:
         """The batches as seen along `patterns`, with their means taken from `origin`."""
         means = np.where(self.sizes[:, None] > 0, self.means - origin, 0).astype(np.float64)
         differences = np.linalg.svd(means, full_matrices=False)[2][:_MAX_DIFFERENCES].T
-        scores = self.scores(np.hstack([patterns, differences]), self.means)
+        scores = self.scores(np.hstack([patterns, differences]), self.means).astype(np.float64)
         linked = (self.neighbors >= 0).any(axis=1)
         shared = (scores * window_mean(scores, self.neighbors))[linked]
         spatial = np.hsplit(group_means(shared, self.batches[linked], self.n_batches), [patterns.shape[1]])
