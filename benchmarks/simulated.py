@@ -5,9 +5,11 @@ from itertools import product
 from typing import Any
 
 import pandas as pd
+from accuracy import VARIANTS, partition
 from common import ari, best_f1, in_workers, show
 
 import stdyer as st
+from stdyer._preparation import Constants
 
 CASES: dict[str, dict[str, Any]] = {
     "one patch of 40 cells in 4,000": {"n_domains": 5, "rare_share": 0.01},
@@ -20,21 +22,33 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def fit(job: tuple[str, int]) -> dict[str, Any]:
-    case, seed = job
+def fit(job: tuple[str, str, int]) -> dict[str, Any]:
+    variant, case, seed = job
     adata = st.datasets.simulate(**CASES[case], rng=seed)
     truth = adata.obs.pop("truth")
     n_domains = None if "no number" in case else CASES[case]["n_domains"]
-    st.tl.spatial_domains(adata, n_domains, library_key="section", rng=seed, progress=False)
-    labels = adata.obs["domain"]
+    if variant == "no_network":
+        labels = pd.Series(partition(adata, n_domains, seed, Constants()))
+    else:
+        st.tl.spatial_domains(adata, n_domains, library_key="section", rng=seed, progress=False, **VARIANTS[variant])
+        labels = adata.obs["domain"]
     worst = min(best_f1(truth == domain, labels) for domain in truth.cat.categories)
-    return {"case": case, "ari": ari(truth, labels), "worst_f1": worst, "n_domains": labels.nunique()}
+    return {
+        "variant": variant,
+        "case": case,
+        "ari": ari(truth, labels),
+        "worst_f1": worst,
+        "n_domains": labels.nunique(),
+    }
 
 
 if __name__ == "__main__":
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--seeds", type=int, default=5)
-    runs = pd.DataFrame(in_workers(fit, product(CASES, range(arguments.parse_args().seeds))))
-    show(
-        "Means", runs.groupby("case", sort=False).agg({"ari": "mean", "worst_f1": "mean", "n_domains": ["min", "max"]})
-    )
+    arguments.add_argument("--variants", nargs="+", default=["default"], choices=VARIANTS)
+    arguments.add_argument("--case", default="", help="only the cases whose names hold this")
+    args = arguments.parse_args()
+    cases = [case for case in CASES if args.case in case]
+    runs = pd.DataFrame(in_workers(fit, product(args.variants, cases, range(args.seeds))))
+    measures = {"ari": "mean", "worst_f1": "mean", "n_domains": ["min", "max"]}
+    show("Means", runs.groupby(["variant", "case"], sort=False).agg(measures))

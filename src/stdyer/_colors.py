@@ -7,12 +7,11 @@ from itertools import cycle
 import colorcet
 import numpy as np
 from matplotlib.colors import to_hex, to_rgb
-from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from skimage.color import rgb2lab
 
 from stdyer._input import Layout
-from stdyer._utils import Array, subsample
+from stdyer._utils import Array, kd_tree, subsample
 
 _FEW = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#17becf", "#e377c2", "#8c564b", "#e3c728", "#20315f"]
 # A distance in CIELAB at which two small dots clearly differ.
@@ -77,7 +76,7 @@ def _touching(layout: Layout, labels: Array, n_domains: int) -> Array:
         rows = subsample(rows[labels[rows] >= 0], max(1000, 30_000 // len(sections)), np.random.default_rng(0))
         if len(rows) > 1:
             points = layout.coords[rows]
-            near = KDTree(points, balanced_tree=False).query(points, min(6, len(rows)), workers=-1)[1]
+            near = kd_tree(points).query(points, min(6, len(rows)), workers=-1)[1]
             touching[labels[rows, None], labels[rows[near]]] = True
     np.fill_diagonal(touching, False)
     return touching | touching.T

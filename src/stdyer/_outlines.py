@@ -10,7 +10,7 @@ import shapely
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import Delaunay, KDTree
 
-from stdyer._utils import Array, subsample
+from stdyer._utils import Array, kd_tree, subsample
 
 GHOST = -2
 _N_AROUND = 8
@@ -62,7 +62,7 @@ class Mosaic:
     @classmethod
     def of(cls, points: Array, labels: Array) -> "Mosaic":
         """Of flat `points`. The label -1 is tissue like any other."""
-        tree = KDTree(points, balanced_tree=False, compact_nodes=False)
+        tree = kd_tree(points)
         spacing, centre = typical_spacing(tree), points.mean(axis=0)
         ghosts = _ghosts(tree, spacing)
         needed, stand_ins = _sites_at_borders(tree, labels, ghosts)
@@ -189,7 +189,7 @@ class Mosaic:
         edge = np.repeat(np.arange(len(n_steps)), n_steps)
         along = (np.arange(len(edge)) - (np.cumsum(n_steps) - n_steps)[edge]) / (n_steps[edge] - 1).clip(1)
         border = first[edge] + along[:, None] * (last - first)[edge]
-        return KDTree(border, leafsize=32).query(self.points[rows], eps=0.01, workers=-1)[0]
+        return kd_tree(border).query(self.points[rows], eps=0.01, workers=-1)[0]
 
 
 def _circumcentres(triangles: Array) -> Array:
@@ -224,7 +224,7 @@ def _sites_at_borders(tree: KDTree, labels: Array, ghosts: Array) -> tuple[Array
     needed[tree.query(ghosts, k, workers=-1)[1]] = True
     while True:
         sites, others = np.flatnonzero(needed), order[~needed[order]]
-        nearest = KDTree(np.vstack([points[sites], ghosts]), leafsize=32).query(points[others], workers=-1)[1]
+        nearest = kd_tree(np.vstack([points[sites], ghosts])).query(points[others], workers=-1)[1]
         misplaced = others[np.append(labels[sites], np.full(len(ghosts), GHOST))[nearest] != labels[others]]
         if len(misplaced) == 0:
             stand_ins = np.cumsum(needed) - 1

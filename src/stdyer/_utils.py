@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import scipy.sparse as sp
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 from threadpoolctl import ThreadpoolController
 
 from stdyer._limits import available_under_limits
@@ -59,6 +60,11 @@ def put_rows(table: Array, rows: Array, values: Array) -> None:
     """`table[rows] = values`, several times faster: numpy moves each row as one item."""
     row = np.dtype((np.void, table.strides[0]))
     table.view(row).put(rows, np.ascontiguousarray(values, table.dtype).view(row))
+
+
+def kd_tree(points: Array) -> KDTree:
+    """Scipy's defaults take twice as long to build, and four times as long to search from far away."""
+    return KDTree(points, leafsize=32, compact_nodes=False, balanced_tree=False)
 
 
 def subsample(items: Array, size: int | None, rng: np.random.Generator) -> Array:

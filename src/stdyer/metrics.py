@@ -4,14 +4,13 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from scipy.spatial import KDTree
 from sklearn import metrics
 
 from stdyer._docs import shared
 from stdyer._input import Data, SpatialKey, get_labels, get_table
 from stdyer._keys import Keys
 from stdyer._results import result_layout
-from stdyer._utils import Array, Seed, subsample
+from stdyer._utils import Array, Seed, kd_tree, subsample
 
 __all__ = ["evaluate"]
 
@@ -101,5 +100,5 @@ def _continuity(coords: Array, labels: Array, rng: np.random.Generator) -> float
         return np.nan
     units = subsample(np.arange(len(coords)), _MAX_CONTINUITY_UNITS, rng)
     k = min(_N_NEIGHBORS, len(coords) - 1)
-    around = KDTree(coords, balanced_tree=False).query(coords[units], k + 1)[1]
+    around = kd_tree(coords).query(coords[units], k + 1)[1]
     return float((((labels[around] == labels[units, None]).sum(axis=1) - 1) / k).clip(0).mean())

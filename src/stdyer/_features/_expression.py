@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from stdyer._input import Layout, Matrix, Survey, get_column, get_labels, read_matrix, read_raw, spread
-from stdyer._utils import Array, group_means, subsample
+from stdyer._utils import Array, subsample
 
 from ._genes import normalise
 from ._values import Kinds, ValueKind, recognise_groups, row_totals
@@ -68,8 +68,9 @@ class Expression:
 
         def visit(units: slice, chunk: sp.csr_array) -> Array:
             values, codes = self._read(units, chunk, columns), groups[units] + 1
-            sizes = np.bincount(codes, minlength=n_groups + 1)[:, None]
-            return np.stack([group_means(part, codes, n_groups + 1) * sizes for part in (values, values > 0)])[:, 1:]
+            cells = np.repeat(codes.astype(np.int64) * len(columns), np.diff(values.indptr)) + values.indices
+            sums = [np.bincount(cells, own, (n_groups + 1) * len(columns)) for own in (values.data, values.data > 0)]
+            return np.reshape(sums, (2, n_groups + 1, len(columns)))[:, 1:]
 
         totals, detected = sum(self.matrix.map_chunks(visit), np.zeros((2, 1, 1)))
         return np.bincount(groups + 1, minlength=n_groups + 1)[1:], totals, detected

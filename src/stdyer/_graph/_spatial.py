@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from stdyer._input import Layout
 from stdyer._settings import MAX_NEIGHBORS
-from stdyer._utils import Array, blocks, group_rows, subsample, thread_map
+from stdyer._utils import Array, blocks, group_rows, kd_tree, subsample, thread_map
 
 TILE_UNITS = 20_000
 # This many near units, with their windows, fit in a processor's cache.
@@ -47,7 +47,7 @@ class Space:
                 raise ValueError(f"All {len(own)} units of section {name!r} lie at one point. Give their positions.")
             adjacent = [rows[other] for other in (position - 1, position + 1) if stack and 0 <= other < len(rows)]
             pool = np.concatenate([own, *adjacent])
-            tree = KDTree(self.coords.take(pool, axis=0), leafsize=32, compact_nodes=False, balanced_tree=False)
+            tree = kd_tree(self.coords.take(pool, axis=0))
             return _Section(
                 own[tree.indices[tree.indices < len(own)]].astype(np.int32),
                 pool,
@@ -143,7 +143,7 @@ def nearest_among(coords: Array, sections: Array, k: int) -> Array:
     """A table of the `k` nearest among a sample of units, at any distance within a section."""
     table = np.full((len(coords), k), -1, np.int32)
     for rows in filter(len, group_rows(sections)):
-        found = KDTree(coords[rows], balanced_tree=False).query(coords[rows], k + 1, workers=-1)[1]
+        found = kd_tree(coords[rows]).query(coords[rows], k + 1, workers=-1)[1]
         table[rows] = np.append(rows, -1)[found[:, 1:]]
     return table
 
@@ -184,7 +184,7 @@ def _reach(tree: KDTree, k: int) -> float:
 def _check_overlap(coords: Array, rows: list[Array], names: list[str]) -> None:
     for (name, lower), (next_name, upper) in pairwise(zip(names, rows, strict=True)):
         small, large = sorted((lower, upper), key=len)
-        tree = KDTree(coords[large], balanced_tree=False)
+        tree = kd_tree(coords[large])
         probes = coords[subsample(small, _N_PROBES, np.random.default_rng(0))]
         share = (tree.query(probes)[0] <= 1.5 * _reach(tree, 6)).mean()
         if share < 0.1:

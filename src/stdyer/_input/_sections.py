@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 from sklearn.decomposition import PCA
 
-from stdyer._utils import Array, group_means, group_rows, subsample
+from stdyer._utils import Array, group_means, group_rows, kd_tree, subsample
 
 from ._containers import NO_LABEL, get_column
 from ._matrix import Matrix
@@ -63,7 +63,7 @@ def join_adjoining(coords: Array, regions: Array, systems: list[str | None]) -> 
 
 def _spacing(points: Array) -> float:
     probes = subsample(points, 500, np.random.default_rng(0))
-    return float(np.median(KDTree(points, balanced_tree=False).query(probes, [7])[0]))
+    return float(np.median(kd_tree(points).query(probes, [7])[0]))
 
 
 class Probe:
@@ -142,7 +142,7 @@ class Probe:
         """The distances to each unit's nearest, and those units."""
         jitter = np.random.default_rng(0).random(self._points.shape) * 1e-9 * np.ptp(self._points[:, :2])
         k = min(_N_AROUND + 1, len(jitter))
-        distances, near = KDTree(self._points + jitter, balanced_tree=False).query(self._points + jitter, k)
+        distances, near = kd_tree(self._points + jitter).query(self._points + jitter, k)
         return distances[:, 1:], near[:, 1:]
 
     def _is_stacked(self, name: str, groups: Array) -> bool:

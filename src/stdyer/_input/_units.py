@@ -6,9 +6,8 @@ from numbers import Real
 
 import numpy as np
 from anndata import AnnData
-from scipy.spatial import KDTree
 
-from stdyer._utils import Array, subsample
+from stdyer._utils import Array, kd_tree, subsample
 
 from ._containers import get_column
 from ._coordinates import DEFAULT_KEY, read_coordinates
@@ -54,7 +53,7 @@ def _own_scale(table: AnnData, layout: Layout, section: int, rows: Array, points
 
     @cache
     def pitch() -> float:
-        return float(np.median(KDTree(points, balanced_tree=False).query(points[sample], [2])[0]))
+        return float(np.median(kd_tree(points).query(points[sample], [2])[0]))
 
     columns, factors = set(table.obs.columns), find_library(table, layout, section, rows).get("scalefactors", {})
     if SCALE_KEY in columns:
@@ -63,7 +62,7 @@ def _own_scale(table: AnnData, layout: Layout, section: int, rows: Array, points
         return float(factors["microns_per_pixel"])
     if {"array_row", "array_col"} <= columns and not ((column("array_row") + column("array_col")) % 2).any():
         return _VISIUM_PITCH / pitch()
-    if 1.4 * factors.get("spot_diameter_fullres", np.nan) < pitch() < 2 * factors.get("spot_diameter_fullres", np.nan):
+    if (diameter := factors.get("spot_diameter_fullres")) and 1.4 * diameter < pitch() < 2 * diameter:
         return _VISIUM_PITCH / pitch()
     if {"cell_area", "control_probe_counts"} <= columns and 0.4 < pitch() / np.median(column("cell_area")) ** 0.5 < 2.5:
         return 1.0  # Xenium

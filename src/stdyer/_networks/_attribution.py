@@ -1,5 +1,6 @@
 """Integrated gradients of a model's domains with respect to genes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +17,9 @@ from ._base import Network
 
 _BLOCK_VALUES = 2**22
 _TOLERANCE = 0.01
+_N_STRETCHES = 16
+# A probability this close to 0 or 1 has no gradient to speak of.
+_SATURATED = 2e-4
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,6 @@ class Explainer:
 
     def _explain(self, z: Array, windows: Array, start: Array, selected: Array, n_steps: int) -> Attribution:
         """The sums over some `windows`, whose genes are `z`, on the way from the factors `start`."""
-        from captum.attr import IntegratedGradients  # A fit need not wait for it.
-
         features, device = self.features, self.network.module.device
         patterns = features.projection.patterns * (features.reader.columns >= 0)[:, None]
         weights, reads_genes = features.projection.weights_for(features.reader), self.network.settings.reads_genes
@@ -92,25 +94,9 @@ class Explainer:
         selector = torch.from_numpy(selected).to(device, torch.float32)
         with torch.no_grad():
             final = probabilities(mask, *reached)
-            rise = float(((final - probabilities(mask, *left)) @ selector).sum())
+        gradients, rise = _integrate(lambda *x: probabilities(x[-1], *x[:-1]) @ selector, left, reached, mask, n_steps)
 
-        explainer = IntegratedGradients(
-            lambda *inputs: probabilities(inputs[-1], *inputs[:-1]) @ selector, multiply_by_inputs=False
-        )
-        # A network with sharp borders needs more steps, which shows in scores that do not add up.
-        for steps in (n_steps, 4 * n_steps, 16 * n_steps):
-            gradients = explainer.attribute(
-                tuple(tensor.clone().requires_grad_() for tensor in reached),
-                left,
-                additional_forward_args=(mask,),
-                n_steps=steps,
-                internal_batch_size=max(len(mask), _BLOCK_VALUES // reached[0][0].numel()),
-            )
-            total = sum(float((g.detach() * (a - b)).sum()) for g, a, b in zip(gradients, reached, left, strict=True))
-            if abs(total - rise) <= _TOLERANCE * len(mask):
-                break
-
-        slopes, wide_slopes, inner_slopes = (g.detach().cpu().numpy().astype(np.float32) for g in gradients)
+        slopes, wide_slopes, inner_slopes = (g.cpu().numpy().astype(np.float32) for g in gradients)
         # The projection is linear, so the chain rule carries gradients from the factors to the genes exactly.
         z -= origin
         moved = (inner - start).T @ inner_slopes
@@ -136,3 +122,46 @@ class Explainer:
             masses[tree.parents[node]] = masses[tree.parents[node]] - masses[node]
         # The empty sum keeps `inner` in the graph above the fitted domains too.
         return torch.stack(masses, dim=1) + odds[:, :0].sum()
+
+
+def _integrate(
+    probability: Callable[..., Tensor],
+    left: tuple[Tensor, ...],
+    reached: tuple[Tensor, ...],
+    mask: Tensor,
+    n_steps: int,
+) -> tuple[list[Tensor], float]:
+    """Each unit's mean gradients on the straight way between two inputs, and the rise of all their probabilities.
+
+    A sharp border takes up little of the way, so the steps are spent only where the probability is not saturated.
+    """
+    from captum.attr import IntegratedGradients  # A fit need not wait for it.
+
+    def by_unit(shares: Tensor, like: Tensor) -> Tensor:
+        return shares.reshape(-1, *[1] * (like.ndim - 1))
+
+    def at(shares: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.lerp(a, b, by_unit(shares, a)) for a, b in zip(left, reached, strict=True))
+
+    marks = torch.linspace(0, 1, _N_STRETCHES + 1, device=mask.device)
+    with torch.no_grad():
+        values = torch.stack([probability(*at(mark), mask) for mark in marks])
+    rise = float((values[-1] - values[0]).sum())
+    low, high = values < _SATURATED, values > 1 - _SATURATED
+    changing = ~(low[:-1] & low[1:] | high[:-1] & high[1:])
+    last = torch.where(changing, marks[1:, None], 0).amax(dim=0)
+    first = torch.where(changing, marks[:-1, None], last).amin(dim=0)
+    # Scores that do not add up show that a border is sharper still.
+    for steps in (n_steps, 4 * n_steps, 16 * n_steps):
+        found = IntegratedGradients(probability, multiply_by_inputs=False).attribute(
+            tuple(tensor.requires_grad_() for tensor in at(last)),
+            at(first),
+            additional_forward_args=(mask,),
+            n_steps=steps,
+            internal_batch_size=max(len(mask), _BLOCK_VALUES // 4 // reached[0][0].numel()),
+        )
+        gradients = [mean.detach() * by_unit(last - first, mean) for mean in found]
+        total = sum(float((mean * (b - a)).sum()) for mean, a, b in zip(gradients, left, reached, strict=True))
+        if abs(total - rise) <= _TOLERANCE * len(mask):
+            break
+    return gradients, rise

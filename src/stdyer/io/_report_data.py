@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import PIL.Image
 from matplotlib.colors import to_hex
-from scipy.spatial import KDTree
 
 from stdyer._colors import related_colors
 from stdyer._features import Expression
@@ -20,7 +19,7 @@ from stdyer._input import Data, Image, Matrix, find_images, get_column, get_labe
 from stdyer._keys import Keys
 from stdyer._outlines import dot_diameter
 from stdyer._results import category_colors, current_markers, fit_record
-from stdyer._utils import Array, cross_count, group_rows, subsample, varying
+from stdyer._utils import Array, cross_count, group_rows, kd_tree, subsample, varying
 from stdyer.tl._cut_domains import related_names
 from stdyer.tl._fitted import Fitted
 from stdyer.tl._sections import Labelled
@@ -60,7 +59,7 @@ def page_data(data: Data, labelled: Labelled, key: str) -> dict[str, Any]:
             "box": [*low, *points.max(axis=0)],
             "step": span / 65535,
             "scale": labelled.scale.factors[position],
-            "radius": dot_diameter(KDTree(points, balanced_tree=False)) / 2,
+            "radius": dot_diameter(kd_tree(points)) / 2,
             "xy": _packed(((points[: len(rows)] - low) / span * 65535).round().T, "<u2"),
             "parts": _packed(parts[rows], "<u2"),
             "values": [

@@ -19,7 +19,7 @@ from shapely.plotting import patch_from_polygon
 
 from stdyer._input import Image
 from stdyer._outlines import Mosaic, dot_diameter, typical_spacing
-from stdyer._utils import Array
+from stdyer._utils import Array, kd_tree
 
 AxesLike: TypeAlias = Axes | Sequence[Axes] | Array
 
@@ -55,7 +55,7 @@ class Canvas:
     """The geometry of one section, which can be painted many times. `crop` is its left, right, top and bottom."""
 
     def __init__(self, points: Array, size: float = 1, crop: Sequence[float] | None = None) -> None:
-        self.points, self._tree = points, KDTree(points, balanced_tree=False, compact_nodes=False)
+        self.points, self._tree = points, kd_tree(points)
         self._spacing, self._size, self._is_cropped = typical_spacing(self._tree), size, crop is not None
         self.low, self.high = self._tree.mins - self._spacing, self._tree.maxes + self._spacing
         if crop is not None:

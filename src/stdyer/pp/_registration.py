@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from stdyer._outlines import typical_spacing
-from stdyer._utils import Array, subsample, thread_map
+from stdyer._utils import Array, kd_tree, subsample, thread_map
 
 _TRANSPORT_UNITS = 300
 _OVERLAPS = (0.35, 0.5, 0.65, 0.8, 0.95)
@@ -47,7 +47,7 @@ class Match:
 
 def register(moving: Section, fixed: Section, allow_reflection: bool | None, rng: np.random.Generator) -> Match:
     """Propose motions by partial fused Gromov-Wasserstein transport, then polish the best on the full section."""
-    tree = KDTree(fixed.points, balanced_tree=False)
+    tree = kd_tree(fixed.points)
     spacing = typical_spacing(tree)
     probes = moving.sample(_PROBES, rng)
     centre = probes.points.mean(axis=0)

@@ -17,7 +17,7 @@ from ._fitted import Fitted
 
 # A few corrected labels hardly change what marks a domain.
 _MAX_MOVED = 0.1
-_N_STEPS = 50
+_N_STEPS = 25
 
 
 @shared
