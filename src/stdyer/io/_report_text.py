@@ -15,8 +15,7 @@ from stdyer.tl._sections import Labelled
 _UNSURE = 0.5
 _PAPERS = {
     "stdyer": "stDyer (Xu, Xu, Wang, Zhou and Zhang, Genome Biology 26, 34, 2025; doi:10.1186/s13059-025-03503-y)",
-    "srdgn": "SR-DGN (“Deciphering spatial domains from spatially resolved transcriptomics through spatially "
-    "regularized deep graph networks”)",
+    "srdgn": "SR-DGN (Zhang et al., BMC Genomics, 2024; doi:10.1186/s12864-024-11072-w)",
 }
 
 
