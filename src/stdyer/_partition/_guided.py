@@ -27,6 +27,8 @@ class GuideConfig(Config):
     reach: float = 1.0
     # The variance of a label's error. It lets a wrong one be outvoted.
     noise: float = 0.15
+    # Past this number, a name's labels together count no more than those of the rarest name.
+    enough_labels: int = 10
     # Turns the regression's outputs into log-odds.
     sharpness: float = 10.0
     # The weight of a mixture's opinion beside that of the regression.
@@ -49,8 +51,8 @@ class _Regression:
     sections: Array
     noise: float
 
-    def __call__(self, examples: Array, targets: Array, *, by_place: bool) -> Array:
-        """Every unit's value, from the `targets` of the `examples`."""
+    def __call__(self, examples: Array, targets: Array, *, by_place: bool, crowding: Array | float = 1) -> Array:
+        """Every unit's value, from the `targets` of the `examples`, each of which counts as one over its `crowding`."""
 
         def kernel(rows: Array | slice) -> Array:
             alike = np.exp(-np.sqrt(squared_distances(self.profiles[rows], self.profiles[examples])))
@@ -59,7 +61,8 @@ class _Regression:
                 alike *= (1 + near * (self.sections[rows, None] == self.sections[examples])) / 2
             return alike
 
-        weights = np.linalg.solve(kernel(examples) + self.noise * np.eye(len(examples)), targets).astype(np.float32)
+        errors = self.noise * crowding * np.eye(len(examples))
+        weights = np.linalg.solve(kernel(examples) + errors, targets).astype(np.float32)
         return np.vstack(thread_map(lambda rows: kernel(rows) @ weights, blocks(len(self.profiles), 1024)))
 
 
@@ -125,6 +128,8 @@ def _spread_labels(
     """
     examples = _examples(codes, config.max_examples, rng)
     targets, held = one_hot(codes[examples], n_domains), 1e3 * one_hot(codes + 1, n_domains + 1)[:, 1:]
+    sizes = np.bincount(codes[examples])[codes[examples]]
+    crowding = (sizes / max(config.enough_labels, sizes.min())).clip(1)
 
     def settle(
         points: Array, start: Array, prior: Array, n_steps: int, prior_power: float, evidence: float = 1
@@ -134,12 +139,13 @@ def _spread_labels(
         settled = mixture(points, softmax(start + held, axis=1), n_domains, prior=prior + held, n_steps=n_steps - 1)
         return mixture(points, settled, n_domains, prior=prior, n_steps=1)
 
-    odds = config.sharpness * regress(examples, targets - 1 / n_domains, by_place=False)
+    odds = config.sharpness * regress(examples, targets - 1 / n_domains, by_place=False, crowding=crowding)
     mixtures = thread_map(
         lambda points: settle(points, 2 * odds, odds / 4, prior_power=config.prior_powers[0], n_steps=8), spaces
     )
     expected = config.trust * np.mean(mixtures, axis=0) + (1 - config.trust) / n_domains
-    odds = config.sharpness * (expected + regress(examples, targets - expected[examples], by_place=True))
+    mended = expected + regress(examples, targets - expected[examples], by_place=True, crowding=crowding)
+    odds = config.sharpness * mended
     return settle(regress.profiles, odds, odds, prior_power=config.prior_powers[1], n_steps=2, evidence=config.trust)
 
 
