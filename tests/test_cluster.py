@@ -9,14 +9,17 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from sklearn.mixture import GaussianMixture
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import stdyer as st
 from stdyer._features import FeatureConfig, Kinds, fit_genes, recognise
 from stdyer._graph import Graph, Space
-from stdyer._input import Layout, read_matrix
+from stdyer._input import Layout, Source, read_matrix, read_tissue
 from stdyer._mixture import fit_mixture, hard_labels, kmeans, merge_clusters, softmax_columns
+from stdyer._partition import _consensus
+from stdyer._preparation import prepare
 from stdyer._refine import RefineConfig, refine
-from stdyer._utils import blocks, put_rows, slice_rows
+from stdyer._utils import blocks, own_threads, put_rows, slice_rows
 
 
 def test_genes_are_scaled_as_scanpy_scales_them(adata):
@@ -125,3 +128,25 @@ def test_kmeans_ends_where_lloyds_steps_do():
     labels = kmeans(points, 6, rng, n_steps=100)
     centres = np.array([points[labels == cluster].mean(axis=0) for cluster in range(6)])
     np.testing.assert_array_equal(labels, cdist(points, centres).argmin(axis=1))
+
+
+def test_the_consensus_stops_early_only_where_its_mixtures_agree(monkeypatch):
+    calls, fit = [], _consensus.fit_candidate
+    monkeypatch.setattr(_consensus, "fit_candidate", lambda *arguments: calls.append(1) or fit(*arguments))
+    for fold_change, n_domains, expected in ((6, 3, 16), (1.1, 9, 48)):
+        tissue = read_tissue(st.datasets.simulate(1500, 3, fold_change=fold_change), Source())
+        views = prepare(tissue, st.model.StDyerSettings(), np.random.default_rng(0)).views
+        calls.clear()
+        _consensus.consensus(views, views.spaces(views.layered), n_domains, np.random.default_rng(0))
+        assert len(calls) == expected
+
+
+def test_a_fit_gives_blas_its_threads_back(adata):
+    with threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        with own_threads() as outer, own_threads() as inner:
+            assert outer == inner == 2
+        domains(adata, 4)
+        assert [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"] == [
+            pool["num_threads"] for pool in before if pool["user_api"] == "blas"
+        ]

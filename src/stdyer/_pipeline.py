@@ -26,7 +26,7 @@ from stdyer._preparation import Constants, Prepared, choose_number, choose_scale
 from stdyer._refine import RefineConfig, refine
 from stdyer._settings import MAX_DOMAINS, Settings
 from stdyer._tree import Tree
-from stdyer._utils import Array, check_count, check_memory
+from stdyer._utils import Array, check_count, check_memory, own_threads
 from stdyer.train._data import TrainingSet
 from stdyer.train._runner import Runner
 
@@ -67,16 +67,28 @@ class Pipeline:
         constants: Constants = Constants(),
     ) -> tuple["Pipeline", Prepared, Prediction]:
         """The fitted pipeline, the tissue as it was prepared, and the prediction for its units."""
-        settings = network.settings
-        check_task(tissue, n_domains, settings, guide)
-
-        # Graph and features
-        prepared = prepare(tissue, settings, rng, constants, guide)
+        check_task(tissue, n_domains, network.settings, guide)
+        prepared = prepare(tissue, network.settings, rng, constants, guide)
         if len(prepared.units) < max(_MIN_UNITS, n_domains or 0):
             raise ValueError(
                 f"Only {len(prepared.units)} units can be trained on, which is too few. Check that the units have "
                 "counts, and lower `n_domains` or raise `max_training_units`."
             )
+        return cls._learn(prepared, n_domains, network, runner, rng, constants)
+
+    @classmethod
+    @own_threads()
+    def _learn(
+        cls,
+        prepared: Prepared,
+        n_domains: int | None,
+        network: Network,
+        runner: Runner,
+        rng: np.random.Generator,
+        constants: Constants,
+    ) -> tuple["Pipeline", Prepared, Prediction]:
+        """The stages after the graph and the features."""
+        settings = network.settings
 
         # Partition. Each step has its own random numbers, so a chosen number gives the fit of that number.
         number_rng, partition_rng, network_rng, scale_rng, tree_rng = rng.spawn(5)
@@ -114,7 +126,7 @@ class Pipeline:
         names = np.array(domain_names([] if guide is None else guide.names, len(outputs)))
         colors = np.array(domain_colors(graph.layout, labels, len(outputs)))
         stages = prepared.neighborhood, prepared.islands, prepared.feature_model, network, constants.refinement
-        pipeline = cls(tissue.source, *stages, confidence, tree, outputs, names, colors, evidence)
+        pipeline = cls(features.tissue.source, *stages, confidence, tree, outputs, names, colors, evidence)
         prediction = pipeline._prediction(graph, features, probabilities, labels, embedding, inner)
         if guide is not None:
             prediction.confidence[guide.codes >= 0] = 1

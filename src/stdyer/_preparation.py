@@ -1,6 +1,7 @@
 """The stages before the network: from a tissue to the labels that it is taught."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,7 @@ from stdyer._partition import (
 from stdyer._refine import RefineConfig
 from stdyer._settings import Settings
 from stdyer._tree import TreeConfig
-from stdyer._utils import Array, subsample, thread_map
+from stdyer._utils import Array, own_threads, subsample, thread_map
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,22 @@ def prepare(
     tissue = pool_bins(tissue, constants.features.min_counts)
     graph = build_graph(tissue, settings, constants.graph)
     feature_model, features = FeatureModel.fit(tissue, graph, settings, rng, constants.features, constants.batches)
+    with own_threads():
+        return _view(graph, feature_model, features, settings, rng, constants, guide)
+
+
+def _view(
+    graph: Graph,
+    feature_model: FeatureModel,
+    features: Features,
+    settings: Settings,
+    rng: np.random.Generator,
+    constants: Constants,
+    guide: Guide | None,
+) -> Prepared:
     units = subsample(np.flatnonzero(~features.empty), settings.max_training_units, rng)
     if guide is not None:
-        guide = guide.of_units(tissue)
+        guide = guide.of_units(features.tissue)
         units = with_labelled(units, guide, features.empty, rng)
     islands = Islands.none(features.factors.shape[1], constants.islands)
     if graph.space is not None and settings.start == "consensus":
@@ -115,6 +129,7 @@ def choose_scale(prepared: Prepared, n_domains: int, settings: Settings, rng: np
         return prepared
     spacing = unit_spacing(graph.layout)
 
+    @cache
     def means(width: float) -> WideMean:
         return wide_mean(features.factors, graph.parts, width * spacing, ~features.empty)
 

@@ -1,7 +1,9 @@
 """Small helpers for arrays, threads and checks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
@@ -24,6 +26,7 @@ _Result = TypeVar("_Result")
 
 # Each thread holds a chunk of data, so their number bounds the memory.
 _MAX_THREADS = 8
+_n_threads = ContextVar("n_threads", default=0)
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,22 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+@contextmanager
+def own_threads() -> Iterator[int]:
+    """Leave BLAS one thread, and its cores to `thread_map`. Its idle threads would keep them busy."""
+    blas = _blas()
+    n_threads = _n_threads.get() or max((pool["num_threads"] for pool in blas.info()), default=_MAX_THREADS)
+    token = _n_threads.set(n_threads)
+    try:
+        with blas.limit(limits=1):
+            yield min(n_threads, _MAX_THREADS)
+    finally:
+        _n_threads.reset(token)
+
+
 def thread_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Apply `function` in threads, on as many cores as BLAS would use."""
-    blas = _blas()
-    n_threads = min(_MAX_THREADS, max((pool["num_threads"] for pool in blas.info()), default=_MAX_THREADS))
-    with blas.limit(limits=1), ThreadPoolExecutor(n_threads) as pool:
+    with own_threads() as n_threads, ThreadPoolExecutor(n_threads) as pool:
         return list(pool.map(function, items))
 
 

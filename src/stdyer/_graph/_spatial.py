@@ -13,7 +13,7 @@ from stdyer._input import Layout
 from stdyer._settings import MAX_NEIGHBORS
 from stdyer._utils import Array, blocks, group_rows, kd_tree, subsample, thread_map
 
-TILE_UNITS = 20_000
+TILE_UNITS = 40_000
 # This many near units, with their windows, fit in a processor's cache.
 PATCH_UNITS = 8192
 _N_PROBES = 1000

@@ -19,6 +19,8 @@ class PartitionConfig(Config):
     prior_per_neighbor: float = 1 / 12
     merit_weights: tuple[float, ...] = (1, 0.7, 0.7)
     kept_share: float = 0.3
+    # Mixtures agree if even their least alike domains overlap this much.
+    settled_overlap: float = 0.95
     # A domain is small below this share of the mean size.
     small_share: float = 0.16
 

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
 from stdyer._mixture import fit_mixture, hard_labels, kmeans, merge_clusters, one_hot, tied_gaussians
-from stdyer._utils import Array, group_matrix, thread_map
+from stdyer._utils import Array, cross_count, group_matrix, thread_map
 
 from ._rims import find_rims
 from ._views import Views
@@ -18,6 +18,7 @@ from ._views import Views
 Recipe: TypeAlias = tuple[Array, float, bool]
 
 _NEIGHBORS_SAY = 4.0
+_MIN_VOTERS = 5
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,18 @@ def consensus(views: Views, spaces: list[Array], n_domains: int, rng: np.random.
         labels = fit_candidate(views, job[0], n_domains, job[1])
         return labels, views.merits(labels, n_domains)
 
-    candidates, merits = zip(*thread_map(candidate, zip(recipes, rng.spawn(len(recipes)), strict=True)), strict=True)
-    scores = (merits - np.mean(merits, axis=0)) / (np.std(merits, axis=0) + 1e-12) @ config.merit_weights
-    ranked = [candidates[index] for index in np.argsort(-scores)]
+    def best_first(found: list[tuple[Array, tuple[float, ...]]]) -> list[Array]:
+        candidates, merits = zip(*found, strict=True)
+        scores = (merits - np.mean(merits, axis=0)) / (np.std(merits, axis=0) + 1e-12) @ config.merit_weights
+        return [candidates[index] for index in np.argsort(-scores)]
+
+    # Every third recipe covers all scales and starts. Where the best of those agree, the rest would only repeat them.
+    jobs = list(zip(recipes, rng.spawn(len(recipes)), strict=True))
+    found = thread_map(candidate, jobs[::3])
+    ranked = best_first(found)
+    voters = ranked[: round(config.kept_share * len(ranked))]
+    if len(voters) < _MIN_VOTERS or _least_overlap(voters, n_domains) < config.settled_overlap:
+        ranked = best_first(found + thread_map(candidate, jobs[1::3] + jobs[2::3]))
     labels = one_hot(ranked[0], n_domains)
     for _ in range(2):
         labels = _vote(ranked[: round(config.kept_share * len(ranked))], labels)
@@ -117,6 +127,13 @@ def consensus(views: Views, spaces: list[Array], n_domains: int, rng: np.random.
     ).all():  # The vote lost a domain, so the best mixture decides.
         labels = 0.45 * labels + 0.55 * one_hot(ranked[0], n_domains)
     return Partition(labels, _vote(ranked, labels))
+
+
+def _least_overlap(candidates: list[Array], n_domains: int) -> float:
+    """The Dice overlap of the worst domain, between the first candidate and any other."""
+    tables = np.array([cross_count(candidates[0], other, (n_domains, n_domains)) for other in candidates[1:]])
+    overlaps = 2 * tables / (tables.sum(axis=1, keepdims=True) + tables.sum(axis=2, keepdims=True)).clip(1)
+    return float(overlaps.max(axis=2).min())
 
 
 def _memberships(known: Array, labels: Array, points: Array, prior: Array | float = 0) -> Array:

@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 import torch
-from scipy.special import softmax
 from torch import Tensor
 from torch.nn import functional
 
 from stdyer._features import FactorInputs
 from stdyer._graph import incoming_edges, positions_among, reached, rewire, window_mean, with_self
-from stdyer._mixture import tied_gaussians
+from stdyer._mixture import softmax_columns, tied_gaussians
 from stdyer._partition import Partition
 from stdyer._settings import StDyerSettings
 from stdyer._utils import Array
@@ -22,6 +21,7 @@ from ._data import TrainingSet, window_tensors
 from ._plan import Plan
 
 _N_VOTERS = 6
+_SURE = 0.999
 
 
 class StDyerPlan(Plan):
@@ -46,6 +46,8 @@ class StDyerPlan(Plan):
         defaults = {"n_epochs_kl_warmup": None, "max_kl_weight": settings.kl_weight}
         super().__init__(module, data, settings, rounds, rng, **defaults | plan_kwargs)
         self.partition = partition
+        self._probabilities: Array | None = None
+        self._may_keep = False
         self.stage_of_round = np.repeat([1, 2, 3], settings.rounds)
         self.noise_rng = rng.spawn(1)[0]
         width = data.neighbors.shape[1]
@@ -137,7 +139,7 @@ class StDyerPlan(Plan):
         """Label the training units and their neighbours, then update the prior and the graph."""
         data, prior = self.data, self.module.domain_prior
         labelled = np.flatnonzero(reached(with_self(data.units, data.neighbors[data.units]), len(data.neighbors)))
-        probabilities = self._agreed(softmax(self.encode(self.module.encode, labelled)[0], axis=1))
+        probabilities = self._label(labelled)
         labels = probabilities[np.searchsorted(labelled, data.units)].argmax(axis=1)
         if sharpen and self.partition is not None and isinstance(data.inputs, FactorInputs):
             nearest = positions_among(labelled, len(data.neighbors))[data.neighbors[data.units, :_N_VOTERS]]
@@ -158,6 +160,18 @@ class StDyerPlan(Plan):
             rng=self.rng,
         )
         self.use_graph(data.neighbors, rewired)
+
+    def _label(self, units: Array) -> Array:
+        """q(y) of the same `units` before each round. One that was beyond doubt in the last round keeps its value."""
+        if self._probabilities is None:
+            self._probabilities = np.zeros((len(units), len(self.module.domain_prior)), np.float32)
+        rows = np.flatnonzero(self._probabilities.max(axis=1) < (_SURE if self._may_keep else np.inf))
+        # No value is kept twice, so long training does not go stale.
+        self._may_keep = not self._may_keep
+        if len(rows):
+            logits = self.encode(self.module.encode, units[rows])[0]
+            self._probabilities[rows] = self._agreed(softmax_columns(logits.T.copy()).T)
+        return self._probabilities
 
     def _agreed(self, values: Any) -> Any:
         """The first rank's values: devices may round differently, and all must build the same graph."""
