@@ -126,7 +126,8 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
     """Choose the `n_genes` whose normalised values vary most in a sample of `rows`."""
     names, repeats = _identities(matrix)
     filled = np.flatnonzero(np.diff(rows.indptr) > 0) if kind.is_expression else np.arange(rows.shape[0])
-    rows = rows[subsample(filled, _MAX_ROWS, np.random.default_rng(0))]
+    if len(chosen := subsample(filled, _MAX_ROWS, np.random.default_rng(0))) < rows.shape[0]:
+        rows = rows[chosen]
     columns = np.arange(matrix.shape[1])
     if matrix.genes is not None:
         mean, std = _moments(rows)
@@ -136,7 +137,7 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
         columns = np.flatnonzero(usable & [_CONTROL.match(name) is None for name in names])
         if len(columns) < 2:
             raise ValueError(f"{matrix.origin} has {len(columns)} genes that vary, and at least 2 are needed.")
-        values = rows[:, columns]
+        values = rows if len(columns) == len(names) else rows[:, columns]
         ranked = normalise(values, kind, _depth(values, kind)) if kind.is_expression else values
         # Ties are broken by the values themselves, so that the order of the columns never matters.
         fingerprint = np.random.default_rng(0).random(ranked.shape[0], np.float32) @ ranked
@@ -145,7 +146,7 @@ def fit_genes(matrix: Matrix, rows: sp.csr_array, kind: ValueKind, n_genes: int,
     values = rows[:, columns]
     depth, share = 1.0, np.ones(len(columns))
     if kind.is_expression:
-        values = values[np.diff(values.indptr) > 0]
+        values = values if (seen := np.diff(values.indptr) > 0).all() else values[seen]
         depth = _depth(values, kind)
         share = _moments(normalise(values, kind, depth, log=False))[0]
         values = normalise(values, kind, depth)

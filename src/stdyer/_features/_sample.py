@@ -47,8 +47,7 @@ class Sample:
     def of(cls, raw: sp.csr_array, rows: Array, reader: GeneReader, graph: Graph, batches: Array) -> "Sample":
         """From the `raw` values of `rows`. Units without counts are left out."""
         values = reader(raw, rows)
-        if reader.kinds.main.is_expression:
-            seen = np.diff(values.indptr) > 0
+        if reader.kinds.main.is_expression and not (seen := np.diff(values.indptr) > 0).all():
             rows, values = rows[seen], values[seen]
         neighbors = positions_among(rows, len(batches))[graph.neighbors[rows]]
         return cls(values, reader.centre, neighbors, batches[rows], batches.max() + 1, reader.config)

@@ -103,18 +103,19 @@ class Matrix:
 
     def survey(self, wanted: Array) -> Survey:
         """Check every value, and collect the ascending rows `wanted`."""
+        is_sparse = sp.issparse(self._values)  # Its rows can be taken in one copy.
 
-        def visit(rows: slice, chunk: sp.csr_array) -> tuple[sp.csr_array, int, float, float]:
+        def visit(rows: slice, chunk: sp.csr_array) -> tuple[sp.csr_array | None, int, float, float]:
             low, high = chunk.data.min(initial=0), chunk.data.max(initial=0)
             n_bad = 0 if np.isfinite([low, high]).all() else int((~np.isfinite(chunk.data)).sum())
-            return chunk[_within(wanted, rows)], n_bad, low, high
+            return None if is_sparse else chunk[_within(wanted, rows)], n_bad, low, high
 
         parts, n_bad, low, high = zip(*self.map_chunks(visit), strict=True)
         if sum(n_bad):
             raise ValueError(f"{self.origin} holds {sum(n_bad)} NaN or infinite values. Replace or remove them.")
         if min(low) == max(high) == 0:
             raise ValueError(f"All {self.shape[0] * self.shape[1]} values of {self.origin} are zero.")
-        return Survey(_tidy(sp.vstack(parts, format="csr")), min(low) < 0)
+        return Survey(self.rows(wanted) if is_sparse else _tidy(sp.vstack(parts, format="csr")), min(low) < 0)
 
     def _read(self, rows: slice | Array) -> sp.csr_array:
         is_plain = sp.issparse(self._values) and isinstance(rows, slice)
