@@ -25,9 +25,14 @@ from stdyer.train._runner import Runner
 GOLDEN = Path(__file__).parent / "golden" / "format_1"
 
 
-def golden(name):
+each_format = pytest.mark.parametrize(
+    "released", [GOLDEN.with_name(f"format_{n}") for n in range(1, FORMAT + 1)], ids=lambda folder: folder.name
+)
+
+
+def golden(name, released=GOLDEN):
     with others_may_warn():
-        return ad.read_h5ad(GOLDEN / f"{name}.h5ad")
+        return ad.read_h5ad(released / f"{name}.h5ad")
 
 
 @pytest.mark.parametrize(
@@ -39,24 +44,28 @@ def golden(name):
         ("cohort", "StDyer", "cohort"),
     ],
 )
-def test_released_models_predict_as_they_did(tmp_path, name, kind, data):
-    with np.load(GOLDEN / name / "expected.npz") as file:
+@each_format
+def test_released_models_predict_as_they_did(tmp_path, released, name, kind, data):
+    with np.load(released / name / "expected.npz") as file:
         expected = dict(file)
-    getattr(st.model, kind).load(GOLDEN / name).save(tmp_path)
+    getattr(st.model, kind).load(released / name).save(tmp_path)
     assert _state.read_arrays(tmp_path)["stdyer_format"] == FORMAT
-    for folder in (GOLDEN / name, tmp_path):
-        model = getattr(st.model, kind).load(folder, golden(data))
+    for folder in (released / name, tmp_path):
+        model = getattr(st.model, kind).load(folder, golden(data, released))
         assert (model.predict() == expected["probabilities"].argmax(axis=1)).mean() >= 0.99
         np.testing.assert_allclose(model.get_latent_representation(), expected["embedding"], atol=1e-3)
         np.testing.assert_allclose(model.get_confidence(), expected["confidence"], atol=0.02)
         # New tissue gets today's batch correction, and the paper's refinement magnifies any change.
-        assert (model.predict(golden("query")) == expected["query_labels"]).mean() >= (0.9 if name == "paper" else 0.99)
-    assert st.model.DomainModel.load_registry(GOLDEN / name)["setup_args"]["spatial_key"] == "spatial"
+        assert (model.predict(golden("query", released)) == expected["query_labels"]).mean() >= (
+            0.9 if name == "paper" else 0.99
+        )
+    assert st.model.DomainModel.load_registry(released / name)["setup_args"]["spatial_key"] == "spatial"
 
 
 @pytest.mark.parametrize(("name", "library_key"), [("section", None), ("cohort", "section")])
-def test_released_results_open_whole(name, library_key):
-    adata = golden(name)
+@each_format
+def test_released_results_open_whole(released, name, library_key):
+    adata = golden(name, released)
     domains = list(adata.obs["domain"].cat.categories)
     markers = {domain: set(adata.uns["svg_ig"]["names"][domain][:3]) for domain in domains}
     assert len(st.pl.svg(adata, n_genes=1)) == len(domains)
