@@ -77,7 +77,7 @@ def put_rows(table: Array, rows: Array, values: Array) -> None:
 
 
 def kd_tree(points: Array) -> KDTree:
-    """Scipy's defaults take twice as long to build, and four times as long to search from far away."""
+    """With scipy's defaults, it takes twice as long to build, and four times as long to search from far away."""
     return KDTree(points, leafsize=32, compact_nodes=False, balanced_tree=False)
 
 
