@@ -96,7 +96,7 @@ class Sample:
         """The sums of products of the units' `scores` with the mean of their neighbours', made symmetric."""
         chunks = blocks(len(scores), _BLOCK_VALUES // 4 // max(1, scores.shape[1]))
         parts = thread_map(lambda rows: scores[rows].T @ window_mean(scores, self.neighbors[rows]), chunks)
-        products = np.sum(parts, axis=0, dtype=np.float64)
+        products = np.array(parts, np.float64).sum(axis=0)
         return (products + products.T) / 2
 
     def patterns(self, n: int, known: Array | None = None) -> Array:
