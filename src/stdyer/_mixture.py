@@ -135,18 +135,14 @@ def kmeans(points: Array, n_clusters: int, rng: np.random.Generator, n_steps: in
     for _ in range(n_steps - 1):
         sums = members_of(centres) @ columns[:-1].T
         centres = np.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:].clip(1), centres)
-    return _first_marked(members_of(centres))
+    return hard_labels(members_of(centres).T)
 
 
 def hard_labels(memberships: Array) -> Array:
-    """The likeliest component of each point, from the result of `fit_mixture`, on which `argmax` is slow."""
-    return _first_marked(memberships.T.max(axis=0) == memberships.T)
-
-
-def _first_marked(marks: Array) -> Array:
-    """The first row that is set, in each column."""
-    ranks = np.arange(len(marks), 0, -1, dtype=np.int16)[:, None]
-    return len(marks) - (marks * ranks).max(axis=0).astype(np.intp)
+    """The likeliest component of each point, from memberships in column order, on which `argmax` is slow."""
+    columns = memberships.T
+    ranks = np.arange(len(columns), 0, -1, dtype=np.int16)[:, None]  # Of equals, the first wins.
+    return len(columns) - ((columns == columns.max(axis=0)) * ranks).max(axis=0).astype(np.intp)
 
 
 def ward_joins(means: Array, sizes: Array) -> Joins:

@@ -68,7 +68,9 @@ class Sample:
         """The sums of squares and products within batches, genes by genes."""
         n_units, n_genes = self.values.shape
         scatter = np.zeros((n_genes, n_genes), np.float32)
-        for rows in blocks(n_units, int(np.clip(2 * n_genes, _BLOCK_VALUES // n_genes, 32 * _BLOCK_VALUES // n_genes))):
+        # With many genes, a block must be long enough to outweigh adding up its products.
+        size = int(np.clip(2 * n_genes, _BLOCK_VALUES // n_genes, 32 * _BLOCK_VALUES // n_genes))
+        for rows in blocks(n_units, size):
             chunk = self._dense(rows, self.means)
             scatter += chunk.T @ chunk
         return scatter
